@@ -156,7 +156,7 @@ def test_xarray_alone_reads_the_file_and_writes_the_data(path):
 
 def test_format_1_still_opens():
     # Written by descent([[0.01, 0.04], 0.02], names=["tuned", "plain"], seeds=2, steps=3).save.
-    loaded = load(Path(__file__).with_name("format_1.nc"))
+    loaded = load(Path(__file__).with_name("format_1") / "made_up.nc")
     fresh = descent([[0.01, 0.04], 0.02], names=["tuned", "plain"], seeds=2, steps=3)
     np.testing.assert_allclose(loaded.table(), fresh.table(), rtol=1e-3)
     assert loaded.best("tuned") == {"rate": 0.04}
