@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from jaxrace._study.tuning import Tuning
     from jaxrace.problems import Problem
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Comparison",

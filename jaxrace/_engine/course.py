@@ -14,6 +14,7 @@ from jaxrace._engine.objective import Objective
 from jaxrace._engine.trace import Traced, trace
 from jaxrace._search.selection import Selection, trace_groups
 from jaxrace._search.sweep import Sweep
+from jaxrace.problems import _data
 from jaxrace.problems._noise import Replay
 from jaxrace.problems._problem import Problem
 
@@ -38,6 +39,8 @@ class Course:
     noise: jax.ShapeDtypeStruct | None
     needs: draws.Needs
     directions: dict[str, str | None]
+    examples: dict[str, tuple[int, int]]  # of each set, by prefix: those scored, and all
+    half_precision: dict[str, str]  # the dtypes of the "params" and the "loss", if under 32 bits
     replay: Replay | None
     name: str
     is_function: bool
@@ -88,6 +91,12 @@ def _trace_course(first_problem: int, selection: Selection) -> Course:
             user_params=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params),
             needs=objective.needs(problem, master),
             directions=watch.directions(problem),
+            examples={
+                prefix: (_data.length(problem.scored[prefix]), size)
+                for prefix, size in problem.set_sizes
+                if prefix in problem.scored
+            },
+            half_precision=_half_precision(problem, params, model),
             replay=problem.noise if isinstance(problem.noise, Replay) else None,
             name=name_of(selection.sweep.factory) if "Tracer" in problem.name else problem.name,
             is_function=problem.data is None,
@@ -137,6 +146,16 @@ def _trace_course(first_problem: int, selection: Selection) -> Course:
         loss=loss,
         **facts,
     )
+
+
+def _half_precision(problem: Problem, params: Any, model: Any) -> dict[str, str]:
+    loss = jax.eval_shape(lambda: problem.objective(params, model, problem.scored[""], None)[0])
+    return {
+        role: leaf.dtype.name
+        for role, tree in {"params": params, "loss": loss}.items()
+        for leaf in jax.tree.leaves(tree)
+        if leaf.dtype.itemsize < 4 and jax.dtypes.issubdtype(leaf.dtype, np.floating)
+    }
 
 
 def _batch_like(needs: draws.Needs) -> tuple[Any, Any]:

@@ -1,6 +1,6 @@
 """From the engine's arrays to a labelled Result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -50,6 +50,9 @@ def label(
             "dtype": str(arrays["loss"].dtype),
             "problem_digest": setup.problem_digest(),
             "entry_digests": setup.entry_digests(),
+            "entry_structures": setup.entry_structures(),
+            "examples": _distinct(course.examples for course in courses),
+            "half_precision": _distinct(course.half_precision for course in courses),
             **versions(),
         },
     )
@@ -57,6 +60,10 @@ def label(
         chosen: dict[str, Any] = dict(zip(("problem", "config", "seed"), kept, strict=True))
         data = data.isel(chosen, missing_dims="ignore")
     return Result(data, entries=setup.entries, source=Source(courses, execution, settings, kept))
+
+
+def _distinct(facts: Iterable[dict[str, Any]]) -> list[dict[str, Any]] | None:
+    return list({repr(fact): fact for fact in facts if fact}.values()) or None
 
 
 def versions() -> dict[str, str]:

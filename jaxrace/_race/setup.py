@@ -68,6 +68,17 @@ class Setup:
             for name in self.entries
         }
 
+    def entry_structures(self) -> dict[str, list[str | None]]:
+        """As `entry_digests`, but without the values of any constants."""
+        return {
+            name: [
+                digest([traced.graph.structure for traced in (r.begin, r.step, r.point)])
+                for by in self.courses.values()
+                for r in by[name]
+            ]
+            for name in self.entries
+        }
+
     def identity(self, settings: Settings) -> dict[str, str | None]:
         """Hashes of all that decides the result, by name; None for what cannot be hashed."""
         entries = self.entry_digests()

@@ -60,7 +60,12 @@ def prepare(
     for prefix, rows in members.items():
         is_whole = prefix == "" and sizes[prefix] >= training
         scored[prefix] = train if is_whole else take(rows[: sizes[prefix]])
-    return {"data": train, "scored": scored, "batch_size": batch if batch < training else None}
+    return {
+        "data": train,
+        "scored": scored,
+        "set_sizes": tuple((prefix, len(rows)) for prefix, rows in members.items()),
+        "batch_size": batch if batch < training else None,
+    }
 
 
 def split_rows(examples: int, split: Sequence[float] | None, seed: int) -> dict[str, np.ndarray]:

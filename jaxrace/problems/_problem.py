@@ -31,6 +31,7 @@ class Problem:
         data: The training set, or None for a function.
         scored: The fixed sets on which losses and metrics are recorded, by the prefix of their
             names: `""`, `"val_"` and `"test_"`.
+        set_sizes: Each of those prefixes, with the number of examples in its whole set.
     """
 
     # (params, state, batch, key) -> (loss, state). The key is None when scoring.
@@ -40,6 +41,7 @@ class Problem:
     metrics: tuple[Metric, ...] = field(default=(), metadata=_STATIC)
     batch_size: int | None = field(default=None, metadata=_STATIC)
     has_state: bool = field(default=False, metadata=_STATIC)
+    set_sizes: tuple[tuple[str, int], ...] = field(default=(), metadata=_STATIC)
     name: str = field(default="problem", metadata=_STATIC)
     start: Any = None
     noise: Any = None
