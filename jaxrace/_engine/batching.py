@@ -53,6 +53,14 @@ class Block(NamedTuple):
             )
         return function
 
+    def lift_over_parts(self, function: Any, inputs: Any, parts: int) -> Callable[..., Any]:
+        """`lift`, and then over a leading axis that values by row and by run also have."""
+        lifted = self.lift(function, inputs, Varies.BY_RUN)
+        axes = tuple(varies.value[0] for varies in inputs)
+        if parts == 1 and self.shape == (1, 1):
+            return _without_axis(lifted, axes, 0)
+        return jax.vmap(lifted, axes, axis_size=parts)
+
 
 def _without_axis(function: Any, ins: Any, outs: Any) -> Callable[..., Any]:
     """What `jax.vmap` gives over a leading axis of length one."""

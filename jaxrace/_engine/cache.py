@@ -6,32 +6,17 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+from jaxrace._engine import compat, rewrite
+from jaxrace._engine.compat import Style
+from jaxrace._engine.graph import from_jaxpr
+
 T = TypeVar("T")
-# How a CPU program is compiled: unoptimised, if it will hardly run; for one core, if the others
-# have jobs of their own; or with large operations shared among all cores.
-Style = Literal["hasty", "one core", "all cores"]
 
 CAPACITY = 256
-
-_TUNED = {
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_backend_optimization_level": 1,  # compiles sooner than 3, and runs as fast
-    # XLA's own loops beat its kernel library on small sums, though not on matrix products.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-}
-_CPU_OPTIONS: dict[Style, dict[str, Any]] = {
-    "hasty": {"xla_backend_optimization_level": 0},
-    "all cores": _TUNED,
-    "one core": {
-        **_TUNED,
-        "xla_cpu_multi_thread_eigen": False,
-        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-    },
-}
 
 _compiled: OrderedDict[Any, Future[Any]] = OrderedDict()
 _lock = threading.Lock()
@@ -54,6 +39,7 @@ class Settings(NamedTuple):
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         with (
+            compat.plain_settings(),
             jax.enable_x64(self.x64),
             jax.threefry_partitionable(self.threefry_partitionable),
             jax.default_device(self.device),
@@ -94,13 +80,29 @@ def compiled(
         with settings.applied():
             place = jax.device_put(False, settings.device).sharding
             likes = [jax.ShapeDtypeStruct(*kind, sharding=place) for kind in kinds]
-            jitted = jax.jit(functools.partial(function, static), out_shardings=place)
+            is_cpu, chosen = settings.device.platform == "cpu", style
             with _lowering:
-                lowered = jitted.lower(*jax.tree.unflatten(structure, likes))
-            if settings.device.platform == "cpu":
-                # XLA's options come and go, and one that has gone should cost only speed.
-                with contextlib.suppress(jax.errors.JaxRuntimeError):
-                    return lowered.compile(_CPU_OPTIONS[style])
-            return lowered.compile()
+                traced = jax.jit(functools.partial(function, static), out_shardings=place).trace(
+                    *(stand_ins := jax.tree.unflatten(structure, likes))
+                )
+                if is_cpu:
+                    traced, chosen = _without_deadlocks(traced, stand_ins, place, style)
+                lowered = traced.lower()
+            return compat.compile_for_cpu(lowered, chosen) if is_cpu else lowered.compile()
 
     return once((function, static, structure, kinds, settings), compile_it)
+
+
+def _without_deadlocks(traced: Any, likes: Any, place: Any, style: Style) -> tuple[Any, Style]:
+    """Keep LAPACK and FFT from waiting on XLA's pool of threads while they occupy one of them."""
+    graph, constants = from_jaxpr(traced.jaxpr)
+    if style == "all cores" and graph.has({"fft"}):
+        style = "one core"
+    if (safe := rewrite.rewritten(graph, rewrite.small_lapack_batches)) is graph:
+        return traced, style
+
+    def call(*arguments: Any) -> Any:
+        (results,) = safe(constants, jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
+
+    return jax.jit(call, out_shardings=place).trace(*likes), style

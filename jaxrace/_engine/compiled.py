@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrace._engine import cache, cost, draws, program, stages
+from jaxrace._engine import cache, compat, cost, draws, program, stages
 from jaxrace._engine.cache import Settings
 from jaxrace._engine.jobs import Heat
 from jaxrace._engine.program import Constants, Draws, Program, Rows, Slice
@@ -31,6 +31,9 @@ class Store:
                 self._placed[key] = jax.device_put(array, settings.device)
             return self._placed[key]
 
+    def clear(self) -> None:
+        self._placed.clear()
+
 
 class Programs:
     STAGES = ("advance", "begin", "draw")  # those that every race needs, slowest first
@@ -41,6 +44,7 @@ class Programs:
         self.heat, self.timeline, self._settings, self._store = heat, timeline, settings, store
         self._made: dict[Any, Any] = {}
         self.chosen: Program | None = None
+        self._failure: str | None = None
         course, runners = heat.course, heat.runners
         self._given = Constants(
             start=course.start.constants,
@@ -65,8 +69,20 @@ class Programs:
         """The planned program; or, if its fast path fails here, one that does without."""
         if self.chosen is None:
             key = self.heat.program, self.timeline[1:], self._settings
-            self.chosen = cache.once(key, self._proven_program)
+            self.chosen, self._failure = cache.once(key, self._proven_program)
         return self.chosen
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The tuning that was planned and could not be used here."""
+        on_cpu = self.chosen and self._settings.device.platform == "cpu"
+        options = compat.rejected_options(self.heat.program.style) if on_cpu else []
+        failures = [self._failure] if self._failure else []
+        return [*failures, *(f"XLA rejected the option {name}" for name in options)]
+
+    def release(self) -> None:
+        """Let go of the constants on the device. They are placed again if they are needed."""
+        self.__dict__.pop("constants", None)
 
     @property
     def begin(self) -> Any:
@@ -76,6 +92,14 @@ class Programs:
     @property
     def finish(self) -> Any:
         return self._compiled(stages.finish, lambda: (program.carry_like(self.heat.program),))
+
+    @property
+    def squared_gradient(self) -> Any:
+        def likes() -> tuple[Any, ...]:
+            carry, drawn, _ = self._advance_likes()
+            return carry, drawn.batch
+
+        return self._compiled(stages.squared_gradient, likes)
 
     @property
     def draw(self) -> Any:
@@ -136,20 +160,21 @@ class Programs:
     def _compile(self, function: Any, static: Program, arguments: tuple[Any, ...]) -> Any:
         return cache.compiled(function, static, arguments, self._settings, static.style)
 
-    def _proven_program(self) -> Program:
+    def _proven_program(self) -> tuple[Program, str | None]:
         """Both kernels rest on experimental parts of JAX, whose failure may only cost speed."""
         planned = self.heat.program
         plain = planned._replace(fused=(), one_kernel=False)
         if planned == plain:
-            return planned
+            return planned, None
         try:
             fast = self._compile(stages.advance, planned, self.advance_arguments())
             if planned.fused:
                 self._compare(fast, plain._replace(unroll=1, stride=None))
         except Exception as error:
             _LOG.info("Taking the slower path, since the kernel failed: %s", error)
-            return plain
-        return planned
+            kind = "GPU kernel" if planned.fused else "loop as one function"
+            return plain, f"The {kind} failed with {type(error).__name__}"
+        return planned, None
 
     def _compare(self, fast: Any, plain: Program) -> None:
         """Raise unless the GPU kernel and XLA agree on the first block's first two steps."""

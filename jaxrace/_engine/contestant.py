@@ -1,8 +1,9 @@
 """One run's view of an optimizer: any optax transformation behind `begin`, `step` and `point`."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+import re
+import traceback
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,13 +13,13 @@ import optax
 
 from jaxrace._arguments import name_of
 from jaxrace._engine import draws
+from jaxrace._engine.graph import from_jaxpr
 from jaxrace._engine.objective import Objective, cast_like
 from jaxrace._engine.trace import form, is_key, like
 from jaxrace.optimizers import eval_params
 
 T = TypeVar("T")
 
-_EXTRA_ARGUMENTS = "value", "grad", "value_fn", "grad_fn", "obj_fn"
 _LINE_SEARCHES = optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState
 
 
@@ -35,9 +36,19 @@ def check_optimizer(optimizer: Any) -> None:
 
 
 class State(NamedTuple):
-    evaluations: Any  # how many points line searches have tried; None without one
     inner: Any
     slow: Any  # optax.lookahead's slow weights, else None
+
+    @property
+    def searches_lines(self) -> bool:
+        return bool(_find(self.inner, _LINE_SEARCHES))
+
+
+class Report(NamedTuple):
+    """What a step tells the watch."""
+
+    loss: jax.Array  # at the scored point; on data, at the parameters and on this step's batch
+    gradients: jax.Array | None  # how many it evaluated; None without a line search
 
 
 class Unsettled(Exception):
@@ -73,22 +84,21 @@ class Contestant:
     def begin(self, params: Any, key_data: Any, inner_like: Any = None) -> State:
         # A bare lookahead logs a complaint about plain parameters.
         is_lookahead = getattr(self._optimizer.init, "__qualname__", "").startswith("lookahead.")
-        inner = self._optimizer.init(
-            optax.LookaheadParams(params, params) if is_lookahead else params
-        )
+        pair = optax.LookaheadParams(params, params)
+        inner = self._optimizer.init(pair if is_lookahead else params)
+        is_lookahead = bool(_find(inner, optax.LookaheadState))
         if _find(inner, optax.contrib.DifferentiallyPrivateAggregateState):
             raise ValueError(
                 "Differentially private optimizers such as dpsgd clip per-example gradients, and "
                 "a race takes only the gradient of the batch's mean."
             )
-        inner = jax.tree.map_with_path(functools.partial(_reseed, key_data), inner)
+        leaves, structure = jax.tree.flatten(inner)
+        for i in self._keys_among(inner, params, pair if is_lookahead else params):
+            leaves[i] = _reseed(key_data, leaves[i])
+        inner = jax.tree.unflatten(structure, leaves)
         if inner_like is not None:
             inner = jax.tree.map(_broadcast_like, cast_like(inner, inner_like), inner_like)
-        return State(
-            evaluations=np.int32(0) if _find(inner, _LINE_SEARCHES) else None,
-            inner=inner,
-            slow=params if _find(inner, optax.LookaheadState) else None,
-        )
+        return State(inner, slow=params if is_lookahead else None)
 
     def point(self, params: Any, state: State) -> Any:
         """Where the run is scored: `params` itself, unless the optimizer keeps another point."""
@@ -96,12 +106,8 @@ class Contestant:
 
     def step(
         self, objective: Objective, params: Any, state: State, loss: jax.Array, grads: Any
-    ) -> tuple[Any, State, jax.Array]:
-        """Update from the clean loss and gradient at `params`.
-
-        Returns:
-            The new parameters and state, and the loss to watch for divergence and the target.
-        """
+    ) -> tuple[Any, State, Report]:
+        """Update from the clean loss and gradient at `params`."""
         point = self.point(params, state) if objective.problem.data is None else params
         watched = loss if point is params else objective.loss(point)[0]
 
@@ -112,12 +118,29 @@ class Contestant:
         )
         moved = _apply(seen, updates)
         inner = _in_same_form(inner, state.inner)
-        evaluations = state.evaluations
-        for search in _find(inner, _LINE_SEARCHES):
-            evaluations = evaluations + search.info.num_linesearch_steps.astype(np.int32)
+        report = Report(watched, _gradients_spent(objective, state.inner, inner))
         if state.slow is None:
-            return moved, State(evaluations, inner, None), watched
-        return moved.fast, State(evaluations, inner, moved.slow), watched
+            return moved, State(inner, None), report
+        return moved.fast, State(inner, moved.slow), report
+
+    def _keys_among(self, inner: Any, params: Any, seen: Any) -> list[int]:
+        """Which leaves of the state are PRNG keys: typed ones, and words that are used as one."""
+        leaves = jax.tree.leaves(inner)
+        keys = [i for i, leaf in enumerate(leaves) if is_key(leaf)]
+        words = [i for i, x in enumerate(leaves) if like(x).dtype == np.uint32 and jnp.ndim(x)]
+        if not words:
+            return keys
+
+        def value_fn(point: Any) -> jax.Array:
+            return optax.tree.norm(point, squared=True)
+
+        def update(inner: Any) -> tuple[Any, Any]:
+            offer = _as_offer(value_fn(params), params, value_fn, lambda point, _=None: point)
+            return self._update(params, inner, seen, offer)
+
+        graph = from_jaxpr(jax.make_jaxpr(update)(inner))[0]
+        wrapped = {name for op in graph.ops if op.has({"random_wrap"}) for name in op.inputs}
+        return keys + [i for i in words if graph.downstream([graph.inputs[1][i]]) & wrapped]
 
     def _offer(self, objective: Objective, params: Any, loss: Any, grads: Any) -> dict[str, Any]:
         def value_fn(point: Any) -> jax.Array:
@@ -128,37 +151,65 @@ class Contestant:
             self.evaluates = True
             return objective.with_noise(objective.gradient(point)[1])
 
-        return dict(value=loss, grad=grads, value_fn=value_fn, obj_fn=value_fn, grad_fn=grad_fn)  # noqa: C408
+        return _as_offer(loss, grads, value_fn, grad_fn)
 
     def _update(
         self, grads: Any, inner: Any, params: Any, offer: dict[str, Any]
     ) -> tuple[Any, Any]:
-        """Call `update` with as many of the extra arguments as it accepts."""
-        update = functools.partial(self._optimizer.update, grads, inner, params)
-        errors = []
-        for names in _subsets():
+        """Call `update` with the extra arguments, less those that it says are unexpected."""
+        given = dict(offer)
+        while True:
             try:
-                return update(**{name: offer[name] for name in names})
-            except jax.errors.JAXTypeError:
+                return self._optimizer.update(grads, inner, params, **given)
+            except TypeError as error:
+                if unexpected := _unexpected_keywords(error) & given.keys():
+                    given = {name: x for name, x in given.items() if name not in unexpected}
+                    continue
+                if "argument" in str(error):
+                    error.add_note(
+                        f"A race offers `update` these keywords: {', '.join(offer)}. "
+                        "For others, wrap the optimizer with jaxrace.adapt(extra_args=...)."
+                    )
                 raise
-            except (TypeError, ValueError) as error:
-                errors.append(error)
-        about_others = (e for e in errors if not any(f"'{name}'" in str(e) for name in offer))
-        cause = next(about_others, errors[-1])
-        if "argument" in str(cause):
-            cause.add_note(
-                f"A race offers `update` these keywords: {', '.join(offer)}. "
-                "For others, wrap the optimizer with jaxrace.adapt(extra_args=...)."
-            )
-        raise cause
 
 
-def _subsets() -> Iterator[tuple[str, ...]]:
-    """Every choice of extra arguments, the largest first, so that optional ones are passed too."""
-    yield _EXTRA_ARGUMENTS
-    yield _EXTRA_ARGUMENTS[:3]  # what line searches take, which spares them five failed tries
-    for size in range(len(_EXTRA_ARGUMENTS) - 1, -1, -1):
-        yield from itertools.combinations(_EXTRA_ARGUMENTS, size)
+def _as_offer(value: Any, grad: Any, value_fn: Any, grad_fn: Any) -> dict[str, Any]:
+    # As Partials, functions can pass through an `update` that is jitted.
+    value_fn, grad_fn = map(jax.tree_util.Partial, (value_fn, grad_fn))
+    return dict(value=value, grad=grad, value_fn=value_fn, obj_fn=value_fn, grad_fn=grad_fn)  # noqa: C408
+
+
+def _unexpected_keywords(error: TypeError) -> set[str]:
+    """The keywords that Python, or one of optax's line searches, refused."""
+    found = re.search(
+        r"unexpected keyword argument ('\w+')|Unexpected keyword arguments(.*)", str(error)
+    )
+    names = set(re.findall(r"'(\w+)'", found[1] or found[2])) if found else set()
+    # A function that named the keyword did expect it, so the mistake is in its own call.
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        code = frame.f_code
+        names -= set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+    return names
+
+
+def _gradients_spent(objective: Objective, before: Any, after: Any) -> jax.Array | None:
+    """The gradients that optax's own loop evaluates for a step with a line search.
+
+    Values are not gradients. And where the function is the same at every step, that loop reuses the
+    gradient that the last search stored.
+    """
+    searches = _find(after, _LINE_SEARCHES)
+    if not searches:
+        return None
+    last = _find(before, _LINE_SEARCHES)[-1]
+    is_fixed = all(drawn is None for drawn in objective.drawn)
+    spent = jnp.int32(~jnp.isfinite(last.value) if is_fixed and last.grad is not None else 1)
+    for search in searches:
+        if isinstance(search, optax.ScaleByZoomLinesearchState):
+            spent += search.info.num_linesearch_steps.astype(np.int32)
+        elif search.grad is not None:  # Backtracking takes one, at the point that it accepts.
+            spent += 1
+    return spent
 
 
 def _find(tree: Any, kinds: Any) -> list[Any]:
@@ -170,19 +221,16 @@ def _as_seen(params: Any, state: State) -> Any:
     return params if state.slow is None else optax.LookaheadParams(params, state.slow)
 
 
-def _reseed(key_data: Any, path: Any, leaf: Any) -> Any:
+def _reseed(key_data: Any, leaf: Any) -> Any:
     """A PRNG key in the state, mixed with the seed so that each seed has its own draws."""
-    name = jax.tree_util.keystr(path[-1:]).lower()
-    is_raw = getattr(leaf, "dtype", None) == np.uint32 and ("key" in name or "rng" in name)
-    if not (is_key(leaf) or (is_raw and leaf.ndim > 0)):
-        return leaf
 
     def mix(words: jax.Array) -> jax.Array:
         key = draws.stream_key(key_data, draws.Stream.OPTIMIZER)
         return jnp.stack(functools.reduce(draws.fold_in, words, key))
 
-    words = leaf if is_raw else jax.random.key_data(leaf)
-    return draws.as_jax_key(jnp.vectorize(mix, signature="(n)->(k)")(words))
+    words = jax.random.key_data(leaf) if is_key(leaf) else leaf
+    mixed = jnp.vectorize(mix, signature="(n)->(k)")(words)
+    return mixed if not is_key(leaf) and leaf.shape == mixed.shape else draws.as_jax_key(mixed)
 
 
 def _apply(params: Any, updates: Any) -> Any:

@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import jax
-
-from jaxrace._engine.graph import Graph, Op, from_jaxpr, is_jaxpr
+from jaxrace._engine.graph import Graph, Op, inner_graphs
+from jaxrace._engine.rewrite import LAPACK
 
 _WEIGHTS = {
     **dict.fromkeys(["div", "sqrt", "rsqrt"], 10),
@@ -17,6 +16,7 @@ _WEIGHTS = {
 }
 _PRODUCTS_PER_UNIT = 6  # matrix products run this much faster than elementwise code
 _TURNS_OF_A_WHILE = 8
+_LAPACK_PER_ENTRY = 100  # beside the n³ term: small factorisations take about 3 ns an entry
 
 
 class Cost(NamedTuple):
@@ -34,7 +34,7 @@ def of(graph: Graph) -> Cost:
     last_use.update((name, len(graph.ops)) for group in graph.outputs for name in group)
     made: set[int] = set()
     for i, op in enumerate(graph.ops):
-        inner = [of(from_jaxpr(x)[0]) for x in _jaxprs(op)]
+        inner = list(map(of, inner_graphs(op)))
         turns = _TURNS_OF_A_WHILE if op.primitive.name == "while" else op.params.get("length", 1)
         operations += 1 + turns * sum(cost.operations for cost in inner)
         work += _work(graph, op) + turns * sum(cost.work for cost in inner)
@@ -50,10 +50,6 @@ def size_in_bytes(arrays: Iterable[Any]) -> int:
     return sum(math.prod(x.shape) * getattr(x.dtype, "itemsize", 0) for x in arrays)
 
 
-def _jaxprs(op: Op) -> list[Any]:
-    return [x for x in jax.tree.leaves(dict(op.params), is_leaf=is_jaxpr) if is_jaxpr(x)]
-
-
 def _work(graph: Graph, op: Op) -> float:
     name = op.primitive.name
     shapes = [graph.types[value].shape for value in op.inputs]
@@ -64,6 +60,12 @@ def _work(graph: Graph, op: Op) -> float:
     if name == "conv_general_dilated":
         features = shapes[1][op.params["dimension_numbers"].rhs_spec[0]]
         return produced * (1 + math.prod(shapes[1]) / max(features, 1))
+    if name in LAPACK:
+        per_cube = 10 if name in ("eig", "eigh", "schur", "svd") else 1
+        entries, side = max(map(math.prod, shapes)), min(shapes[0][-LAPACK[name] :])
+        return entries * (_LAPACK_PER_ENTRY + side) * per_cube
+    if name == "fft":
+        return produced * 10 * math.log2(2 * math.prod(op.params["fft_lengths"]))
     if name.startswith(("reduce", "arg")):
         return math.prod(shapes[0])
     return produced * _WEIGHTS.get(name, 1)

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from jaxrace._arguments import is_traced, name_of
-from jaxrace._engine import draws, objective, watch
+from jaxrace._engine import draws, faithful, objective, watch
 from jaxrace._engine.digest import digest
+from jaxrace._engine.hazards import Hazard, hazards_of
 from jaxrace._engine.objective import Objective
-from jaxrace._engine.trace import Traced, trace
+from jaxrace._engine.trace import Afresh, Traced, trace
 from jaxrace._search.selection import Selection, trace_groups
 from jaxrace._search.sweep import Sweep
 from jaxrace.problems import _data
@@ -40,7 +41,6 @@ class Course:
     needs: draws.Needs
     directions: dict[str, str | None]
     examples: dict[str, tuple[int, int]]  # of each set, by prefix: those scored, and all
-    half_precision: dict[str, str]  # the dtypes of the "params" and the "loss", if under 32 bits
     replay: Replay | None
     name: str
     is_function: bool
@@ -56,10 +56,30 @@ class Course:
         return _batch_like(self.needs)
 
     @property
+    def graphs(self) -> tuple[Traced, ...]:
+        return self.start, self.gradient, self.scores, self.noising
+
+    @property
     def digest(self) -> str | None:
-        graphs = self.start, self.gradient, self.scores, self.noising
-        replayed = self.replay and self.replay.draws
+        graphs, replayed = self.graphs, self.replay and self.replay.draws
         return digest(graphs, self.problems, self.arguments, self.needs, self.directions, replayed)
+
+    @property
+    def hazards(self) -> Hazard:
+        return hazards_of(self.start.graph, self.gradient.graph, self.scores.graph)
+
+    @property
+    def half_precision(self) -> dict[str, str]:
+        """The dtypes of the "params" and of the "loss", where they have under 32 bits."""
+        graph = self.gradient.graph
+        casts = [op for op in graph.ops if op.primitive.name == "convert_element_type"]
+        losses = [graph.types[op.inputs[0]] for op in casts if op.outputs == graph.outputs[0]]
+        return {
+            role: leaf.dtype.name
+            for role, leaves in (("params", jax.tree.leaves(self.user_params)), ("loss", losses))
+            for leaf in leaves
+            if leaf.dtype.itemsize < 4 and jax.dtypes.issubdtype(leaf.dtype, np.floating)
+        }
 
     @property
     def draws_its_start(self) -> bool:
@@ -70,12 +90,19 @@ class Course:
         return self.selection.build(column[member] for column in self.arguments)
 
 
-def trace_courses(sweep: Sweep, first_problem: int) -> list[Course]:
-    traced = trace_groups(sweep, functools.partial(_trace_course, first_problem))
-    return [course for _, course in traced]
+def trace_courses(sweep: Sweep, first_problem: int, afresh: Afresh) -> list[Course]:
+    # A factory of problems may load data, so it is called only for the extreme values.
+    trace_one = functools.partial(_trace_course, first_problem, afresh)
+    return [course for _, course in trace_groups(sweep, trace_one, _agree, builds_all=False)]
 
 
-def _trace_course(first_problem: int, selection: Selection) -> Course:
+def _agree(traced: Course, plain: Course, values: list[Any]) -> bool:
+    pairs = zip(traced.graphs, plain.graphs, strict=True)
+    is_alike = (traced.needs, traced.directions) == (plain.needs, plain.directions)
+    return is_alike and all(faithful.agree(*pair, {1: values}) for pair in pairs)
+
+
+def _trace_course(first_problem: int, afresh: Afresh, selection: Selection) -> Course:
     arguments = selection.placeholders()
     facts: dict[str, Any] = {}
 
@@ -85,7 +112,8 @@ def _trace_course(first_problem: int, selection: Selection) -> Course:
             raise TypeError(f"A Problem is needed, not {type(problem).__name__}.")
         if isinstance(problem.noise, Replay) and is_traced(problem.noise):
             raise TypeError("Replayed noise cannot depend on a traced argument.")
-        params, model = objective.start(problem, key)
+        with afresh(problem):
+            params, model = objective.start(problem, key)
         master = objective.to_master(params)
         facts.update(
             user_params=jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params),
@@ -96,7 +124,6 @@ def _trace_course(first_problem: int, selection: Selection) -> Course:
                 for prefix, size in problem.set_sizes
                 if prefix in problem.scored
             },
-            half_precision=_half_precision(problem, params, model),
             replay=problem.noise if isinstance(problem.noise, Replay) else None,
             name=name_of(selection.sweep.factory) if "Tracer" in problem.name else problem.name,
             is_function=problem.data is None,
@@ -109,11 +136,15 @@ def _trace_course(first_problem: int, selection: Selection) -> Course:
         return Objective(selection.build(values), facts["user_params"], model, drawn)
 
     def scores(values: Any, params: Any, model: Any) -> tuple[Any]:
-        scored = objective_for(values, model).scores(params)
+        scorer = objective_for(values, model)
+        with afresh(scorer.problem):
+            scored = scorer.scores(params)
         return ([scored[name] for name in facts["directions"]],)
 
     def gradient(values: Any, params: Any, model: Any, batch: Any) -> tuple[Any, ...]:
-        return objective_for(values, model, batch).gradient(params)
+        now = objective_for(values, model, batch)
+        with afresh(now.problem):
+            return now.gradient(params)
 
     def with_noise(values: Any, grads: Any, noise: Any) -> tuple[Any]:
         return (
@@ -122,11 +153,6 @@ def _trace_course(first_problem: int, selection: Selection) -> Course:
 
     starting, (params, model) = trace(start, arguments, KEY)
     scoring, _ = trace(scores, arguments, params, model)
-    if selection.traced:
-        # Each trace calls the factory anew. If that can differ, its arguments must become static.
-        again = trace(start, arguments, KEY)[0], trace(scores, arguments, params, model)[0]
-        if digest(again) != digest((starting, scoring)):
-            raise TypeError("The factory gives a different problem each time that it is called.")
     descending, (loss, *_) = trace(gradient, arguments, params, model, _batch_like(facts["needs"]))
     noise = None
     if facts["needs"].noise or facts["replay"]:
@@ -146,16 +172,6 @@ def _trace_course(first_problem: int, selection: Selection) -> Course:
         loss=loss,
         **facts,
     )
-
-
-def _half_precision(problem: Problem, params: Any, model: Any) -> dict[str, str]:
-    loss = jax.eval_shape(lambda: problem.objective(params, model, problem.scored[""], None)[0])
-    return {
-        role: leaf.dtype.name
-        for role, tree in {"params": params, "loss": loss}.items()
-        for leaf in jax.tree.leaves(tree)
-        if leaf.dtype.itemsize < 4 and jax.dtypes.issubdtype(leaf.dtype, np.floating)
-    }
 
 
 def _batch_like(needs: draws.Needs) -> tuple[Any, Any]:

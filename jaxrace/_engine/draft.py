@@ -7,6 +7,7 @@ from jaxrace._engine import cost, lanes
 from jaxrace._engine.batching import Stage
 from jaxrace._engine.course import Course
 from jaxrace._engine.graph import Graph
+from jaxrace._engine.hazards import Hazard
 from jaxrace._engine.jobs import Request
 from jaxrace._engine.program import Part
 from jaxrace._engine.runner import STATE_IN, Runner
@@ -17,6 +18,7 @@ _ALWAYS_LANES_OPERATIONS = 400
 class Draft(NamedTuple):
     """A runner as the planner sees it."""
 
+    course: Course
     runner: Runner
     part: Part
     gradient: Stage
@@ -30,6 +32,15 @@ class Draft(NamedTuple):
     @property
     def in_lanes(self) -> bool:
         return self.gradient.lanes is not None
+
+    @property
+    def hazards(self) -> Hazard:
+        return self.course.hazards | self.runner.hazards
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether its runs must be taken one at a time."""
+        return Hazard.UNBATCHABLE in self.hazards
 
     @property
     def working_bytes(self) -> int:
@@ -55,6 +66,7 @@ def make_draft(course: Course, runner: Runner, request: Request) -> Draft:
             run_seconds, tile_seconds = work * 1e-11, work * 2e-10
 
     return Draft(
+        course=course,
         runner=runner,
         part=Part(runner.begin.graph, stages[2], stages[3], runner.shared),
         gradient=stages[0],

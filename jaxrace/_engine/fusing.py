@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxrace._engine import kernel_math, lanes
-from jaxrace._engine.batching import Block, Stage
+from jaxrace._engine.batching import Stage
 from jaxrace._engine.cache import Settings
 from jaxrace._engine.graph import Graph
 from jaxrace._engine.program import Constants, Draws, Program, Rows, carry_like, map_carry
@@ -42,20 +42,8 @@ def graphs(program: Program, replays: bool) -> tuple[tuple[Graph, Graph], ...]:
     draws_batches = bool(program.gradient.graph.inputs[-1])
     if across % WARPGROUP or program.block.shape != program.tile[:2] or draws_batches:
         return ()
-    pairs = [_part_graphs(one_run(program, i), replays) for i in range(len(program.parts))]
+    pairs = [_part_graphs(program.for_one_run(i), replays) for i in range(len(program.parts))]
     return tuple(pair for pair in pairs if pair) if all(pairs) else ()
-
-
-def one_run(program: Program, index: int) -> Program:
-    """The program for one run of one part."""
-    part, one = program.parts[index], Block(1, 1)
-    return program._replace(
-        gradient=Stage(program.gradient.graph),
-        scores=Stage(program.scores.graph),
-        parts=(part._replace(step=Stage(part.step.graph), point=Stage(part.point.graph)),),
-        block=one,
-        tile=one,
-    )
 
 
 def _part_graphs(program: Program, replays: bool) -> tuple[Graph, Graph] | None:

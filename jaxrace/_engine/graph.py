@@ -6,7 +6,8 @@ graphs and cached by them, so a new lambda compiles nothing and an edited global
 
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ Groups = tuple[tuple[int, ...], ...]
 # Primitives that only wrap a jaxpr. Gradients are taken before flattening, so their rules can go.
 _WRAPPERS = {"jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call"}
 _CALLBACKS = {"pure_callback", "io_callback", "debug_callback"}
+
+_flattened: weakref.WeakKeyDictionary[Any, tuple["Graph", list[Any]]] = weakref.WeakKeyDictionary()
 
 
 class Type(NamedTuple):
@@ -34,6 +37,11 @@ class Op(NamedTuple):
 
     def __call__(self, *operands: Any) -> Any:
         return self.primitive.bind(*operands, **self.primitive.get_bind_params(self.params))
+
+    def has(self, primitives: Collection[str]) -> bool:
+        """Whether it is one of these, or holds one at any depth."""
+        is_one = self.primitive.name in primitives
+        return is_one or any(graph.has(primitives) for graph in inner_graphs(self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +73,9 @@ class Graph:
             if not reached.isdisjoint(op.inputs):
                 reached.update(op.outputs)
         return reached
+
+    def has(self, primitives: Collection[str]) -> bool:
+        return any(op.has(primitives) for op in self.ops)
 
     def uses(self, name: int) -> bool:
         return name in self._used
@@ -135,8 +146,7 @@ class Builder:
                 results = operands
             else:
                 results = tuple(self.value(var.aval) for var in eqn.outvars)
-                params = _with_vmap_method(eqn.params)
-                self.ops.append(Op(eqn.primitive, params, operands, results, bool(eqn.effects)))
+                self.ops.append(Op(eqn.primitive, eqn.params, operands, results, bool(eqn.effects)))
             names.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -171,8 +181,37 @@ def is_jaxpr(value: Any) -> bool:
     return isinstance(value, Jaxpr | ClosedJaxpr)
 
 
+def jaxprs_in(value: Any) -> list[Any]:
+    """The jaxprs in one of an operation's parameters: itself, or a tuple's items."""
+    if not isinstance(value, tuple):
+        return [value] if is_jaxpr(value) else []
+    return [x for x in value if is_jaxpr(x)]
+
+
+def inner_graphs(op: Op) -> list[Graph]:
+    """The bodies of a loop, the branches of a cond, and the like."""
+    return [from_jaxpr(x)[0] for value in op.params.values() for x in jaxprs_in(value)]
+
+
+def scan_layout(op: Op, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[int, int]:
+    """How many of a scan's operands are fixed, and how many carried, given the shapes at each end.
+
+    Releases of JAX describe this differently, but the ranks tell all.
+    """
+    body = op.params["jaxpr"]
+    whole = sum(len(x) == aval.ndim for x, aval in zip(inputs, body.in_avals, strict=True))
+    carried = sum(len(x) == aval.ndim for x, aval in zip(outputs, body.out_avals, strict=True))
+    return whole - carried, carried
+
+
 def from_jaxpr(closed: Any) -> tuple[Graph, list[Any]]:
     """The graph `(constants, arguments) -> (results,)` of a jaxpr, and those constants."""
+    if closed not in _flattened:
+        _flattened[closed] = _flatten(closed)
+    return _flattened[closed]
+
+
+def _flatten(closed: Any) -> tuple[Graph, list[Any]]:
     builder = Builder()
     constants: dict[int, Any] = {}
 
@@ -234,10 +273,3 @@ def _array_key(value: Any) -> Any:
 def _changes_only_weak_type(eqn: Any) -> bool:
     is_cast = eqn.primitive.name == "convert_element_type"
     return is_cast and eqn.invars[0].aval.dtype == eqn.outvars[0].aval.dtype
-
-
-def _with_vmap_method(params: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The vmap is ours and not the user's, so a callback that did not plan for one runs in turn."""
-    if params.get("vmap_method", "") is None:
-        return {**params, "vmap_method": "sequential"}
-    return params

@@ -1,6 +1,8 @@
 """What the planner is asked for, and the heats and jobs that it answers with."""
 
+import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,6 +40,14 @@ class Heat:
     runners: tuple[Runner, ...]
     program: Program
 
+    @functools.cached_property
+    def singles(self) -> list["Heat"]:
+        """For each runner, a heat that takes one run at a time."""
+        return [
+            Heat(self.course, (runner,), self.program.for_one_run(part))
+            for part, runner in enumerate(self.runners)
+        ]
+
     def members(self, first_row: int, padded: bool) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each part of a block, its rows' problems within the course and configurations
         within the runner. If `padded`, rows past a runner's last repeat that one."""
@@ -63,6 +73,17 @@ class Job(NamedTuple):
     @property
     def runs_at_once(self) -> int:
         return max(len(h.runners) * math.prod(h.program.block.shape) for h, _ in self.blocks)
+
+    def one_run_at_a_time(self, seeds: int) -> Iterator["Job"]:
+        """A job for each of this one's runs, in a race with that many seeds."""
+        for heat, first_row in self.blocks:
+            last_seed = min(self.first_seed + heat.program.block.seeds, seeds)
+            for single, (_, configs) in zip(
+                heat.singles, heat.members(first_row, False), strict=True
+            ):
+                for row in range(first_row, first_row + len(configs)):
+                    for seed in range(self.first_seed, last_seed):
+                        yield self._replace(first_seed=seed, blocks=((single, row),))
 
     @property
     def outline(self) -> tuple[Any, ...]:

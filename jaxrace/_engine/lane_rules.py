@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrace._engine.graph import Op, Type
+from jaxrace._engine.graph import Op, Type, scan_layout
 
 Cells = np.ndarray
 Kinds = Sequence[Type]
@@ -287,10 +287,9 @@ def _scan(writer: Writer, op: Op, kinds: Kinds, *operands: Cells) -> list[Cells]
     body, length = op.params["jaxpr"], op.params["length"]
     if not 0 < length <= _LONGEST_UNROLLED_LOOP:
         raise Inexpressible
-    # Releases of JAX describe a scan's operands differently, but the ranks tell all.
-    whole = sum(x.ndim == aval.ndim for x, aval in zip(operands, body.in_avals, strict=True))
-    carried = sum(len(k.shape) == aval.ndim for k, aval in zip(kinds, body.out_avals, strict=True))
-    fixed, carry = operands[: whole - carried], list(operands[whole - carried : whole])
+    count, carried = scan_layout(op, [x.shape for x in operands], [kind.shape for kind in kinds])
+    whole = count + carried
+    fixed, carry = operands[:count], list(operands[count:whole])
     stacked = [np.empty(kind.shape, np.int64) for kind in kinds[carried:]]
     for i in range(length)[:: -1 if op.params["reverse"] else 1]:
         results = writer.call(body, *fixed, *carry, *(x[i, ...] for x in operands[whole:]))

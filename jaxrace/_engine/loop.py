@@ -54,7 +54,7 @@ class TileLoop:
 
     def _segment(self, progress: tuple[Carry, Any], segment: Any) -> tuple[Any, Records]:
         (carry, now), (stop, recorded) = progress, segment
-        alive = (carry.watch.diverged == NEVER).any()
+        alive = carry.watch.alive.any()
         first = carry, self._drawn_at(now)
         carry, _ = _loop(now, jnp.where(alive, stop, now), self._step, first, self._program)
         observe = functools.partial(self._stepper.observe, carry, jnp.where(recorded, stop, NEVER))

@@ -143,7 +143,7 @@ class _Part:
         carry: Carry,
         drawn: Draws,
     ) -> None:
-        self._layout, self._program = layout, fusing.one_run(program, index)
+        self._layout, self._program = layout, program.for_one_run(index)
         self._step, self._record = program.fused[index]
         params, model, watch = jax.tree.map(lambda x: x[index], carry[:3])
         self._carry = Carry(params, model, watch, [carry.states[index]])

@@ -12,7 +12,8 @@ from jaxrace._engine.graph import Type
 from jaxrace._engine.trace import plain_like
 from jaxrace._engine.watch import NEVER
 
-DIVERGED, REACHED, EVALUATIONS = "diverged_at", "steps_to_target", "gradient_evaluations"
+DIVERGED, OVERFLOWED, REACHED = "diverged_at", "overflowed", "steps_to_target"
+EVALUATIONS, EVALUATIONS_TO_TARGET = "gradient_evaluations", "evaluations_to_target"
 PATH, FINAL = "params", "final_params"
 
 
@@ -29,6 +30,10 @@ class Place(NamedTuple):
             values = values[: len(self.configs), : self.seeds_run]
         array[(*self._rows(), self.seeds, *rest)] = values
 
+    def take(self, array: np.ndarray, *rest: int) -> np.ndarray:
+        seeds = slice(self.seeds.start, self.seeds.start + self.seeds_run)
+        return array[(*self._rows(), seeds, *rest)]
+
     def _rows(self) -> tuple[Any, Any]:
         """Rows mostly lie side by side, and a slice copies faster than a list of them."""
         problems, configs = self.problems, self.configs
@@ -38,8 +43,7 @@ class Place(NamedTuple):
 
     def read(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         """All that is stored here, as bytes."""
-        seeds = slice(self.seeds.start, self.seeds.start + self.seeds_run)
-        return to_bytes([x[self.problems, self.configs, seeds] for x in arrays.values()])
+        return to_bytes([self.take(x) for x in arrays.values()])
 
     def restore(self, arrays: Mapping[str, np.ndarray], stored: np.ndarray) -> None:
         """Put back what `read` gave."""
@@ -72,7 +76,9 @@ def layout(
     names = [name for course in courses for name in course.directions]
     stored = dict.fromkeys(names, jax.ShapeDtypeStruct((records,), dtype))
     stored[DIVERGED] = jax.ShapeDtypeStruct((), np.int32)
-    for name, wanted in ((REACHED, has_target), (EVALUATIONS, evaluates)):
+    stored[OVERFLOWED] = jax.ShapeDtypeStruct((), bool)
+    counts = {REACHED: has_target, EVALUATIONS: evaluates}
+    for name, wanted in {**counts, EVALUATIONS_TO_TARGET: has_target and evaluates}.items():
         if wanted:
             stored[name] = jax.ShapeDtypeStruct((), np.float64)
     if keep != "none":

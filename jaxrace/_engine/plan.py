@@ -3,7 +3,7 @@
 A plan follows from shapes and settings alone, so the same call gives the same bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,10 +11,11 @@ import numpy as np
 
 from jaxrace._engine import cost, fusing, timeline, watch
 from jaxrace._engine.batching import Block
-from jaxrace._engine.cache import Style
+from jaxrace._engine.compat import Style
 from jaxrace._engine.course import Course
 from jaxrace._engine.draft import Draft, make_draft
 from jaxrace._engine.draws import Needs
+from jaxrace._engine.hazards import Hazard
 from jaxrace._engine.jobs import Heat, Job, Machine, Request
 from jaxrace._engine.program import Program, draws_like
 from jaxrace._engine.runner import Runner
@@ -40,18 +41,29 @@ _UNROLL, _UNROLL_FROM_STEPS = 16, 5000  # on accelerators, where each step is a 
 def plan(
     course: Course, runners: Sequence[Runner], request: Request, machine: Machine
 ) -> list[Job]:
-    is_random = course.needs != Needs() or course.draws_its_start
-    is_random |= any(runner.draws_its_state for runner in runners)
+    # Python may draw numbers of its own.
+    is_random = draws_anything(course, runners) or calls_python(course, runners)
     if not is_random:
         request = request._replace(seeds=1)
     drafts = [make_draft(course, runner, request) for runner in runners]
-    families = [[draft for draft in drafts if draft.in_lanes is way] for way in (True, False)]
+    families: dict[tuple[bool, bool], list[Draft]] = {}
+    for draft in drafts:
+        families.setdefault((not draft.in_lanes, draft.is_alone), []).append(draft)
     return [
         job
-        for family in families
-        if family
+        for _, family in sorted(families.items())
         for job in _Planner(course, family, request, machine).jobs(not is_random)
     ]
+
+
+def calls_python(course: Course, runners: Iterable[Runner]) -> bool:
+    return any(Hazard.CALLBACK in course.hazards | runner.hazards for runner in runners)
+
+
+def draws_anything(course: Course, runners: Sequence[Runner]) -> bool:
+    """Whether the seed is used."""
+    draws_a_state = any(runner.draws_its_state for runner in runners)
+    return course.needs != Needs() or course.draws_its_start or draws_a_state
 
 
 class _Shape(NamedTuple):
@@ -122,6 +134,8 @@ class _Planner:
 
     def _light_shapes(self) -> list[_Shape] | None:
         """For a race that compiling dominates: one program, whose shape ignores the counts."""
+        if any(draft.hazards for draft in self._drafts):  # Their cost is unknown, so is padding's.
+            return None
         seeds = self._request.seeds
         rows = 1 if all(draft.rows == 1 for draft in self._drafts) else 32
         tile = Block(rows, 1 if seeds == 1 else 64 if rows == 1 else 8, rows_last=rows > 1)
@@ -138,7 +152,7 @@ class _Planner:
 
     def _bundles(self) -> list[Sequence[Draft]]:
         """Runners of like size share a program where that spares compiling a model again."""
-        if self._in_lanes and self._on_cpu:
+        if (self._in_lanes and self._on_cpu) or self._drafts[0].is_alone:
             return [[draft] for draft in self._drafts]
         bundles: list[list[Draft]] = []
         for draft in sorted(self._drafts, key=lambda draft: -draft.rows):
@@ -159,6 +173,8 @@ class _Planner:
 
     def _tile(self, drafts: Sequence[Draft]) -> Block:
         rows, state = max(draft.rows for draft in drafts), sum(d.state_bytes for d in drafts)
+        if drafts[0].is_alone:
+            return Block(1, 1)
         if not self._on_cpu:
             runs = 1 << 20
         elif self._in_lanes:
@@ -174,7 +190,11 @@ class _Planner:
         if self._in_lanes and rows < min(seeds, _VECTOR):
             across = _power_of_two(seeds, runs, least=_VECTOR)
             return Block(_power_of_two(rows, runs // across), across)
-        across = _power_of_two(rows, runs, least=_VECTOR if self._in_lanes else 1)
+        most_rows = runs
+        if self._on_cpu and not self._in_lanes:  # Workers that lack seeds share the rows.
+            sharers = -(-self._machine.workers // self._request.seeds)
+            most_rows = min(runs, 1 << (-(-rows // sharers) - 1).bit_length())
+        across = _power_of_two(rows, most_rows, least=_VECTOR if self._in_lanes else 1)
         return Block(across, _power_of_two(seeds, runs // across), rows_last=self._in_lanes)
 
     def _blocks(self, shapes: Sequence[_Shape], may_grow: bool) -> list[Block]:
@@ -220,7 +240,7 @@ class _Planner:
             most_steps,
             max(2, buffer // recorded),
             coarse,
-            aligned=not self._on_cpu,
+            aligned=not self._on_cpu and not any(draft.hazards for draft in self._drafts),
         )
 
     def _jobs_per_seed(self, calls: Sequence[_Call], seed_blocks: int, is_light: bool) -> int:
@@ -258,7 +278,7 @@ class _Planner:
             tile=shape.tile,
             fills=tuple(map(watch.worst, course.directions.values())),
             aimed=aimed if request.has_target else None,
-            aims_every_step=request.has_target and course.is_function,
+            on_data=not course.is_function,
             keeps_path=request.keeps_path,
             one_kernel=self._in_lanes and self._on_cpu and not (is_light and _FUSES_SMALL_LOOPS),
             style=self._style(shape, block, is_light),

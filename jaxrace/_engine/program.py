@@ -13,8 +13,9 @@ from jax import lax
 
 from jaxrace._engine import draws
 from jaxrace._engine.batching import Block, Stage, Varies
-from jaxrace._engine.cache import Style
+from jaxrace._engine.compat import Style
 from jaxrace._engine.graph import Graph
+from jaxrace._engine.hazards import Hazard, hazards_of
 from jaxrace._engine.watch import Watch
 
 RUN, ROW, SEED, SAME = Varies.BY_RUN, Varies.BY_ROW, Varies.BY_SEED, Varies.NOT
@@ -30,6 +31,15 @@ class Part(NamedTuple):
     def state_varies(self) -> list[Varies]:
         return [SAME if same else RUN for same in self.shared]
 
+    @property
+    def scores_its_params(self) -> bool:
+        """Whether the scored point is the parameters themselves."""
+        return self.point.graph.outputs == self.point.graph.inputs[2:3]
+
+    @property
+    def counts_gradients(self) -> bool:
+        return len(self.step.graph.outputs[-1]) > 1
+
 
 class Program(NamedTuple):
     """All that shapes the compiled code. Equal programs share it."""
@@ -42,7 +52,7 @@ class Program(NamedTuple):
     tile: Block  # those that step together; the block's tiles take turns
     fills: tuple[float, ...]  # each score's worst value
     aimed: int | None  # the score that has a target
-    aims_every_step: bool
+    on_data: bool
     keeps_path: bool
     one_kernel: bool = False
     style: Style = "one core"
@@ -53,6 +63,32 @@ class Program(NamedTuple):
     @property
     def in_lanes(self) -> bool:
         return self.gradient.lanes is not None
+
+    @property
+    def hazards(self) -> Hazard:
+        own = (graph for p in self.parts for graph in (p.begin, p.step.graph, p.point.graph))
+        return hazards_of(self.start, self.gradient.graph, self.scores.graph, *own)
+
+    def as_arrays(self) -> "Program":
+        """The same runs without lanes, and in one tile."""
+        return self._replace(
+            gradient=Stage(self.gradient.graph),
+            scores=Stage(self.scores.graph),
+            parts=tuple(
+                part._replace(step=Stage(part.step.graph), point=Stage(part.point.graph))
+                for part in self.parts
+            ),
+            tile=self.block._replace(rows_last=False),
+        )
+
+    def for_one_run(self, part: int) -> "Program":
+        return self._replace(parts=(self.parts[part],), block=Block(1, 1)).as_arrays()
+
+    def first_watch(self, diverged: Any) -> Watch:
+        counts = any(part.counts_gradients for part in self.parts)
+        return Watch.begin(
+            diverged, aims=self.aimed is not None, on_data=self.on_data, counts=counts
+        )
 
     @property
     def path(self) -> str:
@@ -127,7 +163,7 @@ def carry_like(program: Program) -> Carry:
     return Carry(
         likes(program.start, 0, itertools.repeat(runs)),
         likes(program.start, 1, itertools.repeat(runs)),
-        Watch(count, None if program.aimed is None else count),
+        jax.tree.map(lambda _: count, program.first_watch(np.int32(0))),
         [likes(p.begin, 0, [() if same else runs[1:] for same in p.shared]) for p in program.parts],
     )
 

@@ -21,7 +21,7 @@ class Run(NamedTuple):
         loss: The loss at steps 0 to `steps`; `+inf` from divergence on.
         params: The final parameters, at the point where the optimizer is scored. For a problem
             made by `Problem.from_model`, the pair `(params, state)`.
-        diverged_at: The first step whose loss was not finite, or -1.
+        diverged_at: The step at which the run diverged, or -1.
         metrics: The curve of every loss and metric by name, such as `"val_loss"`.
     """
 
@@ -57,32 +57,36 @@ def run(problem: Problem, optimizer: Any, key: jax.Array, *, steps: int) -> Run:
     if isinstance(problem.noise, Replay):
         replayed = problem.noise.for_entry(None, steps, objective.noise_size(first_params))[:steps]
 
-    def score(params: Any, model: Any, state: Any) -> tuple[Any, dict[str, jax.Array]]:
+    def score(carry: Any, index: Any) -> tuple[Any, dict[str, jax.Array], watch.Watch]:
+        params, model, state, seen = carry
         point = contestant.point(params, state)
-        scorer = objective.Objective(problem, user_params, model, draws.Drawn())
-        return point, scorer.scores(point)
+        scores = objective.Objective(problem, user_params, model, draws.Drawn()).scores(point)
+        seen = seen.see_parameters(watch.are_finite((params, point)), index)
+        return point, scores, seen.see_scored_loss(scores["loss"], index)
 
     def step(carry: Any, inputs: Any) -> tuple[Any, dict[str, jax.Array]]:
-        (params, model, state, seen), (index, drawn) = carry, inputs
-        _, scores = score(params, model, state)
+        (params, model, state, _), (index, drawn) = carry, inputs
+        _, scores, seen = score(carry, index)
         now = objective.Objective(problem, user_params, model, drawn)
         loss, grads, model = now.gradient(params)
-        params, state, watched = contestant.step(now, params, state, loss, grads)
-        return (params, model, state, seen.see(watched, index).see(scores["loss"], index)), scores
+        params, state, report = contestant.step(now, params, state, loss, grads)
+        return (params, model, state, seen.see_training_loss(report.loss, index)), scores
 
     indices = np.arange(steps + 1, dtype=np.int32)
     drawn = jax.vmap(lambda index: draws.draw(needs, key_data, index))(indices[:-1])
     if replayed is not None:
         drawn = drawn._replace(noise=replayed)
 
+    first_watch = watch.Watch.begin(watch.NEVER, aims=False, on_data=problem.data is not None)
+
     def loop(inner_like: Any) -> Any:
         state = contestant.begin(first_params, key_data, inner_like)
-        first = first_params, first_model, state, watch.Watch(watch.NEVER)
+        first = first_params, first_model, state, first_watch
         return jax.lax.scan(lambda *args: step(*args), first, (indices[:-1], drawn))
 
-    (params, model, state, seen), curves = settle(loop)
-    point, last = score(params, model, state)
-    diverged = seen.see(last["loss"], indices[-1]).diverged
+    carry, curves = settle(loop)
+    point, last, seen = score(carry, indices[-1])
+    model, diverged = carry[1], seen.final_divergence()
     metrics = {
         name: watch.mask(jnp.append(curves[name], last[name]), indices < diverged, watch.worst(way))
         for name, way in watch.directions(problem).items()

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxrace._engine import draws
+from jaxrace._engine import draws, faithful
 from jaxrace._engine.contestant import Contestant, State, settle
 from jaxrace._engine.cost import size_in_bytes
 from jaxrace._engine.course import KEY, Course
 from jaxrace._engine.graph import Graph
+from jaxrace._engine.hazards import Hazard, hazards_of
 from jaxrace._engine.objective import Objective, noise_size
-from jaxrace._engine.trace import Traced, form, trace
+from jaxrace._engine.trace import Afresh, Traced, form, trace
 from jaxrace._search.selection import Selection, trace_groups
 from jaxrace._search.sweep import Sweep
 
@@ -28,17 +29,19 @@ class Runner:
     configs: np.ndarray  # places on the result's config dimension
     hypers: list[np.ndarray]  # each traced argument's value in each of those configurations
     begin: Traced  # params, key -> state
-    step: (
-        Traced  # params, state, arguments, model, loss, grads, batch, noise -> params, state, loss
-    )
+    # params, state, arguments, model, loss, grads, batch, noise -> params, state, report
+    step: Traced
     point: Traced  # params, state -> point
-    counts_evaluations: bool  # if so, the count is the state's first leaf
-    evaluates: bool
+    evaluates: bool  # whether it calls the loss or its gradient itself
     replayed: np.ndarray | None
 
     @property
     def draws_its_state(self) -> bool:
         return self.begin.graph.uses(self.begin.graph.inputs[3][0])
+
+    @property
+    def hazards(self) -> Hazard:
+        return hazards_of(self.begin.graph, self.step.graph, self.point.graph)
 
     def state_bytes(self, course: Course) -> int:
         """What one run carries from step to step."""
@@ -63,39 +66,49 @@ class Runner:
 
 
 def trace_runners(
-    course: Course, entry: str, sweep: Sweep, first_config: int, steps: int
+    course: Course, entry: str, sweep: Sweep, first_config: int, steps: int, afresh: Afresh
 ) -> list[Runner]:
     replayed = None
     if course.replay is not None:
         replayed = course.replay.for_entry(entry, steps, noise_size(course.params))
 
     def trace_one(selection: Selection) -> dict[str, Any]:
-        return settle(functools.partial(_trace_graphs, course, selection))
+        return settle(functools.partial(_trace_graphs, course, afresh, selection))
+
+    def agree(traced: dict[str, Any], plain: dict[str, Any], values: list[Any]) -> bool:
+        roles = "begin", "step", "point"
+        return all(faithful.agree(traced[role], plain[role], {1: values}) for role in roles)
 
     return [
         Runner(first_config + selection.indices(), selection.columns(), replayed=replayed, **graphs)
-        for selection, graphs in trace_groups(sweep, trace_one)
+        for selection, graphs in trace_groups(sweep, trace_one, agree, builds_all=True)
     ]
 
 
-def _trace_graphs(course: Course, selection: Selection, inner_like: Any) -> dict[str, Any]:
+def _trace_graphs(
+    course: Course, afresh: Afresh, selection: Selection, inner_like: Any
+) -> dict[str, Any]:
     hypers = selection.placeholders()
-    facts = {}
+    evaluates = calls_loss = False
 
     def begin(values: Any, params: Any, key: Any) -> tuple[State]:
-        return (Contestant(selection.build(values)).begin(params, key, inner_like),)
+        with afresh(optimizer := selection.build(values)):
+            return (Contestant(optimizer).begin(params, key, inner_like),)
 
     def step(values: Any, params: Any, state: State, *rest: Any) -> tuple[Any, ...]:
+        nonlocal evaluates
         arguments, model, loss, grads, batch, noise = rest
         problem, drawn = course.selection.build(arguments), draws.Drawn(noise, *batch)
-        contestant = Contestant(selection.build(values))
+        contestant = Contestant(optimizer := selection.build(values))
         objective = Objective(problem, course.user_params, model, drawn)
-        moved = contestant.step(objective, params, state, loss, grads)
-        facts["evaluates"] = contestant.evaluates
+        with afresh((optimizer, problem) if calls_loss else optimizer):
+            moved = contestant.step(objective, params, state, loss, grads)
+        evaluates = contestant.evaluates
         return moved
 
     def point(values: Any, params: Any, state: State) -> tuple[Any]:
-        scored = Contestant(selection.build(values)).point(params, state)
+        with afresh(optimizer := selection.build(values)):
+            scored = Contestant(optimizer).point(params, state)
         if form(scored) != form(params):
             raise ValueError("eval_params must return the parameters' structure and shapes.")
         return (scored,)
@@ -103,13 +116,19 @@ def _trace_graphs(course: Course, selection: Selection, inner_like: Any) -> dict
     params = course.params
     beginning, (state,) = trace(begin, hypers, params, KEY)
     problem_inputs = course.selection.placeholders(), course.model, course.loss, params
-    return {
-        "begin": beginning,
-        "step": trace(step, hypers, params, state, *problem_inputs, course.batch, course.noise)[0],
-        "point": trace(point, hypers, params, state)[0],
-        "counts_evaluations": state.evaluations is not None,
-        **facts,
-    }
+    pointing = trace(point, hypers, params, state)[0]
+
+    def trace_step() -> Traced:
+        return trace(step, hypers, params, state, *problem_inputs, course.batch, course.noise)[0]
+
+    # A step that calls the loss must trace that afresh too. Mostly this is known beforehand.
+    is_elsewhere = pointing.graph.outputs != pointing.graph.inputs[2:3]
+    calls_loss = is_elsewhere or state.searches_lines
+    stepping = trace_step()
+    if evaluates and not calls_loss:
+        calls_loss = True
+        stepping = trace_step()
+    return {"begin": beginning, "step": stepping, "point": pointing, "evaluates": evaluates}
 
 
 def merge(runners: Sequence[Runner]) -> list[Runner]:
@@ -136,7 +155,7 @@ def _likeness(runner: Runner) -> Any:
         )
         for traced in _graphs(runner).values()
     )
-    return graphs, runner.counts_evaluations, runner.evaluates, id(runner.replayed)
+    return graphs, runner.evaluates, id(runner.replayed)
 
 
 def _join(runners: Sequence[Runner]) -> Runner:

@@ -1,5 +1,6 @@
 """One block of runs on a device: feeding its compiled programs, and storing what they return."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,10 @@ from jaxrace._engine.jobs import Heat, Job
 from jaxrace._engine.outputs import Place
 from jaxrace._engine.program import Carry, Draws, Slice
 from jaxrace._engine.watch import NEVER
+
+# A gradient's square overflows from 1e19 up, which takes a large loss. Smaller ones that never
+# change are common, at tiny rates, and not worth compiling a check for.
+_STEEP_LOSS = 1e9
 
 
 def place_block(job: Job, heat: Heat, first_row: int, seeds: int) -> list[Place]:
@@ -27,8 +32,10 @@ def place_block(job: Job, heat: Heat, first_row: int, seeds: int) -> list[Place]
 class Session:
     """One block on its way through time."""
 
-    def __init__(self, programs: Programs, job: Job, first_row: int, seeds: int) -> None:
-        self.programs, self._heat = programs, programs.heat
+    def __init__(
+        self, programs: Programs, job: Job, first_row: int, seeds: int, keys: np.ndarray
+    ) -> None:
+        self.programs, self._heat, self._keys = programs, programs.heat, keys
         self._rows = programs.rows(first_row)
         self.places = place_block(job, self._heat, first_row, seeds)
         self.carry: Carry
@@ -38,14 +45,17 @@ class Session:
         """Whether every run has diverged."""
         return not (np.asarray(self.carry.watch.diverged) == NEVER).any()
 
-    def begin(self, keys: np.ndarray, only: tuple[int, int, int] | None = None) -> None:
+    def begin(self, only: tuple[int, int, int] | None = None) -> None:
         """Start the runs. With `only`, tiles that do not hold that one are skipped."""
+        self.carry = self._first_carry(only)
+
+    def _first_carry(self, only: tuple[int, int, int] | None = None) -> Carry:
         real = np.zeros((len(self.places), *self._heat.program.block.shape), bool)
         if only is not None:
             real[only] = True
         for part, place in zip(real, self.places if only is None else (), strict=False):
             part[: len(place.configs), : place.seeds_run] = True
-        self.carry = self.programs.begin(self.programs.constants, self._rows, keys, real)
+        return self.programs.begin(self.programs.constants, self._rows, self._keys, real)
 
     def leaves(self) -> list[np.ndarray]:
         return [np.asarray(leaf) for leaf in jax.tree.leaves(self.carry)]
@@ -68,10 +78,7 @@ class Session:
     def final_params(self) -> list[np.ndarray]:
         """The leaves of each run's scored parameters, and of its model's state."""
         point = self.carry.params
-        if any(
-            part.point.graph.outputs != part.point.graph.inputs[2:3]
-            for part in self._heat.program.parts
-        ):
+        if not all(part.scores_its_params for part in self._heat.program.parts):
             point = self.programs.finish(self.programs.constants, self._rows, self.carry)
         return [np.asarray(leaf) for leaf in point + self.carry.model]
 
@@ -99,43 +106,72 @@ class Session:
                 for place in self.places:
                     place.write(array, fills.get(name, np.nan), span)
 
-        diverged = np.asarray(self.carry.watch.diverged)
-        self._fill_at_divergence(arrays, diverged, {**fills, outputs.PATH: np.nan})
+        watch = jax.tree.map(np.asarray, self.carry.watch)
+        diverged = watch.final_divergence()
+        if self._heat.program.on_data:
+            self._fill_from_divergence(arrays, diverged, {**fills, outputs.PATH: np.nan})
         self._write(arrays[outputs.DIVERGED], outputs.diverged_at(diverged))
+        if (overflowed := self._overflowed(arrays["loss"], diverged == NEVER)).any():
+            self._write(arrays[outputs.OVERFLOWED], overflowed)
         if outputs.REACHED in arrays:
-            reached = outputs.steps_to_target(np.asarray(self.carry.watch.reached), diverged)
+            reached = outputs.steps_to_target(watch.reached, diverged)
             self._write(arrays[outputs.REACHED], reached)
         if outputs.EVALUATIONS in arrays:
-            self._write(arrays[outputs.EVALUATIONS], self._evaluations(diverged))
+            # A diverged run goes on for as long as its neighbours do, so its count means nothing.
+            steps = np.where(diverged == NEVER, self.programs.timeline.record[-1], np.inf)
+            self._write(arrays[outputs.EVALUATIONS], self._gradients(steps, watch.gradients))
+        if outputs.EVALUATIONS_TO_TARGET in arrays:
+            spent = self._gradients(reached, watch.gradients_to_target)
+            self._write(arrays[outputs.EVALUATIONS_TO_TARGET], spent)
         if outputs.FINAL in arrays:
             alive = (diverged == NEVER)[..., None]
             for leaf, span in outputs.coordinates(self.final_params(), 3):
                 self._write(arrays[outputs.FINAL], np.where(alive, leaf, np.nan), span)
 
-    def _fill_at_divergence(
+    def _fill_from_divergence(
         self, arrays: Mapping[str, np.ndarray], diverged: np.ndarray, fills: Mapping[str, float]
     ) -> None:
-        """A slice's last record is stored before the next slice meets that step's batch."""
+        """On data a divergence is found late and dated back, past records already stored."""
         record = self.programs.timeline.record
         for place, steps in zip(self.places, diverged, strict=True):
             steps = steps[: len(place.configs), : place.seeds_run]
-            rows, columns = np.nonzero(steps != NEVER)
-            if len(rows):
-                seeds = np.arange(place.seeds.start, place.seeds.stop).reshape(place.seeds_run, -1)
-                at = record.searchsorted(steps[rows, columns])[:, None]
+            seeds = np.arange(place.seeds.start, place.seeds.stop).reshape(place.seeds_run, -1)
+            for step in np.unique(steps[steps != NEVER]):
+                rows, columns = np.nonzero(steps == step)
                 runs = place.problems[rows, None], place.configs[rows, None], seeds[columns]
                 for name in fills.keys() & arrays.keys():
-                    arrays[name][(*runs, at)] = fills[name]
+                    arrays[name][(*runs, slice(record.searchsorted(step), None))] = fills[name]
 
-    def _evaluations(self, diverged: np.ndarray) -> np.ndarray:
-        counts = np.full(diverged.shape, float(self.programs.timeline.record[-1]))
-        for count, runner, state in zip(counts, self._heat.runners, self.carry.states, strict=True):
-            if runner.counts_evaluations:
-                count += np.asarray(state[0])
-            elif runner.evaluates:
-                count[...] = np.nan
-        # A diverged run goes on for as long as its neighbours do, so its count means nothing.
-        return np.where(diverged == NEVER, counts, counts + np.inf)
+    def _overflowed(self, losses: np.ndarray, alive: np.ndarray) -> np.ndarray:
+        """The live runs that an overflow may have frozen, since dividing by infinity gives 0."""
+        found, first = np.zeros_like(alive), functools.cache(self._first_carry)
+        for part, state in enumerate(self.carry.states):
+            for i, same in enumerate(self._heat.program.parts[part].shared):
+                if not same and (infinite := np.isinf(np.asarray(state[i]))).any():
+                    # A best value so far, say, starts out infinite.
+                    infinite &= np.isfinite(np.asarray(first().states[part][i]))
+                    found[part] |= infinite.reshape(*alive.shape[1:], -1).any(axis=-1)
+        # Clipping by a norm that overflows leaves no trace in the state.
+        stuck = np.zeros_like(alive)
+        for own, place in zip(stuck, self.places, strict=True):
+            start, end = (place.take(losses, at) for at in (0, -1))
+            own[: len(start), : place.seeds_run] = (start == end) & (np.abs(end) > _STEEP_LOSS)
+        if (stuck & alive).any():
+            programs = self.programs
+            batch, _ = programs.draw(self._keys, np.int32(0))
+            squares = programs.squared_gradient(programs.constants, self._rows, self.carry, batch)
+            found |= stuck & np.isinf(np.asarray(squares))
+        return found & alive
+
+    def _gradients(self, steps: np.ndarray, counted: np.ndarray | None) -> np.ndarray:
+        """The gradients that so many steps took, given what line searches have `counted`."""
+        counts = steps.copy() if counted is None else np.where(np.isinf(steps), np.inf, counted)
+        for own, runner, part in zip(
+            counts, self._heat.runners, self._heat.program.parts, strict=True
+        ):
+            if runner.evaluates and not part.counts_gradients:
+                own[...] = np.nan
+        return counts
 
     def _write(self, array: np.ndarray, block: np.ndarray, *rest: slice) -> None:
         for place, values in zip(self.places, block, strict=True):

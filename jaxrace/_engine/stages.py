@@ -1,4 +1,4 @@
-"""The functions that are compiled: `draw`, and `begin`, `advance` and `finish` for a block."""
+"""The functions that are compiled: `draw`, and `begin`, `advance` and others for a block."""
 
 import functools
 from typing import Any
@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxrace._engine import draws
+from jaxrace._engine import compat, draws
 from jaxrace._engine.loop import TileLoop
 from jaxrace._engine.program import (
     ROW,
@@ -26,9 +25,9 @@ from jaxrace._engine.program import (
     noise_order,
     of_part,
 )
-from jaxrace._engine.step import scored_points
+from jaxrace._engine.step import Stepper
 from jaxrace._engine.tiling import Tiling
-from jaxrace._engine.watch import NEVER, Watch, mask
+from jaxrace._engine.watch import NEVER, mask
 
 
 def draw(spec: tuple[draws.Needs, int], keys: jax.Array, first: jax.Array) -> tuple[Any, Any]:
@@ -44,9 +43,7 @@ def draw(spec: tuple[draws.Needs, int], keys: jax.Array, first: jax.Array) -> tu
 def begin(program: Program, constants: Constants, rows: Rows, keys: Any, real: Any) -> Carry:
     """The carry at step 0. Runs that only pad the block start out as diverged."""
     block = program.block
-    start = jax.vmap(
-        block.lift(program.start, (SAME, ROW, SEED), RUN), (None, 0, None), axis_size=len(real)
-    )
+    start = block.lift_over_parts(program.start, (SAME, ROW, SEED), len(real))
     params, model = start(constants.start, rows.arguments, [keys])
     states = [
         block.lift(part.begin, (SAME, ROW, RUN, SEED), (part.state_varies,))(
@@ -54,14 +51,20 @@ def begin(program: Program, constants: Constants, rows: Rows, keys: Any, real: A
         )[0]
         for i, part in enumerate(program.parts)
     ]
-    reached = None if program.aimed is None else jnp.full(real.shape, NEVER)
-    return Carry(params, model, Watch(jnp.where(real, NEVER, np.int32(0)), reached), states)
+    return Carry(params, model, program.first_watch(jnp.where(real, NEVER, np.int32(0))), states)
 
 
 def finish(program: Program, constants: Constants, rows: Rows, carry: Carry) -> list[Any]:
     """The parameters at which each run is scored."""
-    graphs = [part.point.graph for part in program.parts]
-    return scored_points(program, program.block, graphs, constants, rows, carry)
+    return Stepper(program.as_arrays(), constants, rows).scored_points(carry)
+
+
+def squared_gradient(
+    program: Program, constants: Constants, rows: Rows, carry: Carry, batch: Any
+) -> jax.Array:
+    """The sum of each run's squared gradient, on the first of some steps' batches."""
+    grads = Stepper(program.as_arrays(), constants, rows).gradient(carry, of_part(batch, 0))[1]
+    return functools.reduce(jnp.add, (jnp.sum(abs(x) ** 2, range(3, x.ndim)) for x in grads))
 
 
 def advance(program: Program, *inputs: Any) -> tuple[Carry, Records, Any]:
@@ -72,15 +75,8 @@ def advance(program: Program, *inputs: Any) -> tuple[Carry, Records, Any]:
     """
     if not program.one_kernel:
         return *_advance(program, *inputs), None
-
-    # XLA compiles a marked call as one CPU function, instead of dispatching each operation.
-    # It aborts the process if an argument of that call goes unused, so each is passed as it came
-    # and has an element returned.
-    def kernel(*inputs: Any) -> tuple[Carry, Records, Any]:
-        used = [lax.slice(x, [0] * x.ndim, [1] * x.ndim) for x in jax.tree.leaves(inputs)]
-        return *_advance(program, *inputs), used
-
-    return set_xla_metadata(jax.jit(kernel)(*inputs), xla_cpu_small_call="true", inlineable="false")
+    advanced, used = compat.as_one_function(functools.partial(_advance, program), *inputs)
+    return *advanced, used
 
 
 def _advance(

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrace._engine import cache
-from jaxrace._engine.cache import Settings, Style
+from jaxrace._engine.cache import Settings
+from jaxrace._engine.compat import Style
 from jaxrace._engine.course import Course
 from jaxrace._engine.graph import Graph
+from jaxrace._engine.hazards import Hazard, hazards
 
 
 def starting_loss(course: Course, settings: Settings) -> float:
@@ -51,4 +53,5 @@ def _loss_at_points(scores: Graph, constants: Any, arguments: Any, points: jax.A
         params = [piece.reshape(kind.shape).astype(kind.dtype) for piece, kind in pieces]
         return scores(constants, arguments, params, [])[0][0]
 
-    return jax.lax.map(loss, points, batch_size=min(len(points), 1024))
+    is_alone = Hazard.UNBATCHABLE in hazards(scores)
+    return jax.lax.map(loss, points, batch_size=None if is_alone else min(len(points), 1024))

@@ -14,7 +14,6 @@ from jaxrace._engine.program import (
     Rows,
     map_carry,
 )
-from jaxrace._engine.watch import NEVER
 
 
 class Tiling:
@@ -23,6 +22,7 @@ class Tiling:
     def __init__(self, program: Program) -> None:
         self._program, self._tile = program, program.tile
         self._grid = program.block.rows // self._tile.rows, program.block.seeds // self._tile.seeds
+        self._shared = [part.shared for part in program.parts]
         self.count = self._grid[0] * self._grid[1]
 
     def cut(self, rows: Rows, carry: Carry) -> tuple[Rows, Carry, Any]:
@@ -36,10 +36,17 @@ class Tiling:
 
     def join(self, carry: Carry, records: Records) -> tuple[Carry, Records]:
         # A tile whose runs have all diverged stops counting steps, so ask one that has not.
-        live = 0
-        if self.count > 1:
-            live = (carry.watch.diverged == NEVER).any(axis=(1, 2, 3)).argmax()
-        carry = map_carry(self._program, carry, self._join_runs, lambda x: x[live])
+        live = carry.watch.alive.any(axis=(2, 3)).argmax(axis=0)
+        states = [
+            [
+                x[live[i] if self.count > 1 else 0] if same else x
+                for x, same in zip(*pair, strict=True)
+            ]
+            for i, pair in enumerate(zip(carry.states, self._shared, strict=True))
+        ]
+        carry = map_carry(
+            self._program, carry._replace(states=states), self._join_runs, lambda x: x
+        )
         return carry, jax.tree.map(lambda x: jnp.moveaxis(self._join_runs(x, 2), 0, 3), records)
 
     def _order(self, axis: int, ndim: int) -> list[int]:

@@ -1,6 +1,6 @@
 """Cutting a run into slices of time, each of which is one call of a compiled program."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,16 @@ class Timeline(NamedTuple):
     segments: int  # the most record points in a slice, plus one for the steps after the last
     stride: int | None = None  # if set, every segment has this many steps, or none
 
-    def slices(self, first: int = 0) -> Iterator[tuple[Slice, slice]]:
-        """Each slice from step `first` on, and the positions in `record` that it fills."""
+    def slices(
+        self, first: int = 0, length: Callable[[], int] | None = None
+    ) -> Iterator[tuple[Slice, slice]]:
+        """Each slice from step `first` on, and the positions in `record` that it fills.
+
+        `length` is asked before each, and may shorten it. That changes no result.
+        """
         done = 0 if first == 0 else int(self.record.searchsorted(first, "right"))
         while done < len(self.record):
-            end = min(first + self.length, int(self.record[-1]))
+            end = min(first + (length() if length else self.length), int(self.record[-1]))
             upto = int(self.record.searchsorted(end, "right"))
             if upto - done >= self.segments:
                 upto = done + self.segments - 1

@@ -1,28 +1,36 @@
 """Tracing a function of pytrees into a Graph of plain arrays."""
 
-import functools
+import contextlib
 import itertools
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jax.extend.core import jaxprs_in_params
 
 from jaxrace._arguments import is_traced
+from jaxrace._engine import compat
 from jaxrace._engine.graph import Builder, Graph
+from jaxrace._engine.rewrite import arithmetic_as_in_one_run, rewritten
+from jaxrace._search.code import is_library_code
 
 # Small tables of integers are mostly indices, which lanes need to know.
 _LARGEST_INLINED_TABLE = 256
-_LIBRARIES = tuple(
-    f"{Path(module).parent}{os.sep}"
-    for module in (jax.__file__, optax.__file__, Path(__file__).parent)
-)
-_fresh = itertools.count(1)
+
+
+class Afresh:
+    """Makes JAX trace users' code again, once for each race.
+
+    JAX reuses its trace of any function given to jit, scan, odeint and the like, with the globals
+    of that day. Tracing everything again is slower, so code that is all a library's is spared.
+    """
+
+    def __init__(self) -> None:
+        self._context = compat.new_trace_context()
+
+    def __call__(self, thing: Any) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if is_library_code(thing) else self._context()
 
 
 class Traced(NamedTuple):
@@ -46,11 +54,6 @@ def trace(function: Callable[..., tuple[Any, ...]], *likes: Any) -> tuple[Traced
 
     arguments = [[plain_like(leaf) for leaf in jax.tree.leaves(tree)] for tree in likes]
     closed = jax.make_jaxpr(a_step_of_the_race)(*arguments)
-    if _nests_users_code(closed.jaxpr):
-        # JAX reuses its trace of a function given to jit, scan and the like, with the globals of
-        # that day. A context that it has never seen makes it trace again.
-        with _contexts()(next(_fresh)):
-            closed = jax.make_jaxpr(a_step_of_the_race)(*arguments)
 
     builder = Builder()
     constants: dict[int, Any] = {}
@@ -69,21 +72,8 @@ def trace(function: Callable[..., tuple[Any, ...]], *likes: Any) -> tuple[Traced
     outputs = [[next(flat) for _ in jax.tree.leaves(tree)] for tree in results]
     needed = builder.needed(outputs)[0]
     used = [name for name in constants if name in needed]
-    graph = builder.finish([used, *inputs], outputs)
+    graph = rewritten(builder.finish([used, *inputs], outputs), arithmetic_as_in_one_run)
     return Traced(graph, [_snapshot(constants[name]) for name in used]), tuple(results)
-
-
-@functools.cache
-def _contexts() -> Any:
-    return jax.make_user_context(default_value=0)
-
-
-def _nests_users_code(jaxpr: Any) -> bool:
-    return any(
-        not str(inner.debug_info.func_filename).startswith(_LIBRARIES) or _nests_users_code(inner)
-        for eqn in jaxpr.eqns
-        for inner in jaxprs_in_params(eqn.params)
-    )
 
 
 def like(array: Any) -> jax.ShapeDtypeStruct:

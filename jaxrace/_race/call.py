@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxrace import _options
-from jaxrace._engine import cost, machine
+from jaxrace._engine import compat, cost, machine
 from jaxrace._engine.cache import Settings
 from jaxrace._engine.digest import digest
 from jaxrace._engine.execute import Execution
 from jaxrace._engine.hosts import Hosts, all_processes
 from jaxrace._progress import Progress
-from jaxrace._race.interrupt import Interrupted, largest_block
+from jaxrace._race.interrupt import Interrupted, RunFailed, largest_block
 from jaxrace._race.schedule import Resources, resources, schedule
 from jaxrace._race.setup import Setup, result_bytes, set_up
 
@@ -53,7 +53,7 @@ def race(
             and batches.
         record: How many evenly spaced steps to record after step 0, a list of steps, or "all".
             The first and last are always recorded. By default a small race on a function records
-            all, and any other about 100.
+            all, and any other 100; on data, fewer where scoring would cost more than training.
         keep: Which parameters to keep: "path" (at each recorded step), "final" or "none". By
             default a small race on a function keeps paths, and any other nothing.
         target: Also find the first step at which the loss (the validation loss, if there is one)
@@ -67,6 +67,7 @@ def race(
 
     Raises:
         Interrupted: On Ctrl-C. Its `result` holds the runs that had finished.
+        jax.errors.JaxRuntimeError: If a callback raised in some runs. It has a `result` too.
 
     Example:
         >>> import jaxrace
@@ -75,13 +76,20 @@ def race(
         >>> result.best("SGD")
         {'learning_rate': 0.05}
     """
+    compat.warn_of_debuggers()
+    with compat.plain_settings():
+        asked = problem, entries, steps, seeds, record, keep, target
+        return _race(asked, checkpoint, memory, devices, progress)
+
+
+def _race(asked: Any, checkpoint: Any, memory: Any, devices: Any, progress: Any) -> "Result":
     memory = None if memory is None else _options.as_bytes(memory)
     local, is_shared = _options.as_devices(devices)
     settings = [Settings.current(device) for device in local]
     hosts = all_processes() if is_shared else Hosts()
     in_memory = int(_SHARE_FOR_RESULT * machine.host_memory())
     room = in_memory if checkpoint is None else max(in_memory, _disk_room(checkpoint))
-    setup = set_up(problem, entries, steps, seeds, record, keep, target, room)
+    setup = set_up(room, *asked)
     _refuse_unlike_hosts(setup, settings[0], hosts)
     folder = None if checkpoint is None else _open_folder(checkpoint, setup, settings[0])
 
@@ -102,18 +110,24 @@ def race(
     def label(kept: Any = None) -> "Result":
         from jaxrace._race import labels
 
-        return labels.label(setup, arrays, execution, settings[0], kept)
+        return labels.label(setup, arrays, execution, settings[0], kept, whole=spills)
 
     def finished_runs() -> "Result | None":
-        places = map(execution.place, np.flatnonzero(execution.finished).tolist())
-        kept = largest_block(places, setup.runs)
+        kept = largest_block(execution.finished_places(), setup.runs)
         return None if kept is None else label(kept)
 
     try:
         with Progress(progress, "Racing") as report:
             _run(execution, arrays, workers, hosts, folder, report)
+            if execution.failures:
+                *run, error = min(execution.failures, key=lambda failure: failure[:3])
+                count = len(execution.failures)
+                raise RunFailed(setup.describe(*run), count, error, finished_runs) from error
+            report(1.0)
     except KeyboardInterrupt:
         raise Interrupted(finished_runs) from None
+    finally:
+        execution.release()
     result = label()
     if folder is not None and spills:
         folder.publish(result.data, list(arrays))
@@ -147,7 +161,10 @@ def _run(
                 journal.flush()
             raise
         journal.flush()
-    if hosts.size > 1:
+    # A process that went on alone would leave the others waiting.
+    if hosts.gather([len(execution.failures)]).any() and not execution.failures:
+        raise RuntimeError("A run failed in another process, whose error names it.")
+    if hosts.size > 1 and not execution.failures:
         place = execution.place
         hosts.exchange(
             [cost.size_in_bytes(place(job).likes(arrays)) for job in range(len(execution.jobs))],

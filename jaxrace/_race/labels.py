@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import jaxrace
-from jaxrace._engine import outputs
+from jaxrace._engine import outputs, plan
 from jaxrace._engine.cache import Settings
 from jaxrace._engine.execute import Execution
 from jaxrace._race.setup import Setup
@@ -23,15 +23,21 @@ def label(
     execution: Execution,
     settings: Settings,
     kept: Sequence[np.ndarray] | None = None,
+    whole: bool = False,
 ) -> Result:
-    """The Result of a race, or of just the `kept` positions of its problems, configs and seeds."""
-    courses, jobs = list(setup.courses), execution.jobs
+    """The Result of a race, or of just the `kept` positions of its problems, configs and seeds.
+
+    Unless `whole`, it leaves out `overflowed` if no run did.
+    """
+    courses, overflowed = list(setup.courses), arrays[outputs.OVERFLOWED]
     data = build_dataset(
         metrics={name: arrays[name] for name in setup.directions},
         better=setup.directions,
         diverged_at=arrays[outputs.DIVERGED],
         steps_to_target=arrays.get(outputs.REACHED),
         gradient_evaluations=arrays.get(outputs.EVALUATIONS),
+        evaluations_to_target=arrays.get(outputs.EVALUATIONS_TO_TARGET),
+        overflowed=overflowed if whole or overflowed.any() else None,
         params=arrays.get(outputs.PATH),
         final_params=arrays.get(outputs.FINAL),
         leaves=None if setup.keep == "none" else outputs.leaves(courses[0]),
@@ -44,8 +50,9 @@ def label(
             "steps": int(setup.record[-1]),
             "keep": setup.keep,
             "target": setup.target,
-            "deterministic": all(job.stands_for_all_seeds for job in jobs),
+            "deterministic": _is_deterministic(setup, execution, arrays["loss"]),
             "path": "+".join(sorted(execution.paths())),
+            "fallbacks": execution.fallbacks() or None,
             "device": settings.device.device_kind,
             "dtype": str(arrays["loss"].dtype),
             "problem_digest": setup.problem_digest(),
@@ -60,6 +67,15 @@ def label(
         chosen: dict[str, Any] = dict(zip(("problem", "config", "seed"), kept, strict=True))
         data = data.isel(chosen, missing_dims="ignore")
     return Result(data, entries=setup.entries, source=Source(courses, execution, settings, kept))
+
+
+def _is_deterministic(setup: Setup, execution: Execution, losses: np.ndarray) -> bool:
+    if all(job.stands_for_all_seeds for job in execution.jobs):
+        return True
+    # Only running several seeds can show that a callback draws nothing.
+    if any(plan.draws_anything(course, setup.runners(course)) for course in setup.courses):
+        return False
+    return len(setup.seeds) > 1 and bool((losses == losses[:, :, :1]).all())
 
 
 def _distinct(facts: Iterable[dict[str, Any]]) -> list[dict[str, Any]] | None:

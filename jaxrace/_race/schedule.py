@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxrace._engine import fusing, machine, runner
+from jaxrace._engine import cost, fusing, machine, runner
 from jaxrace._engine.cache import Settings
 from jaxrace._engine.execute import Execution
 from jaxrace._engine.hosts import Hosts
@@ -61,6 +61,7 @@ def schedule(
             return execution, given.sharers
         worst = max(need for need, _ in over)
         if all(job.runs_at_once == 1 for _, job in over):
+            _refuse_scoring(worst, given.memory, max(over, key=lambda pair: pair[0])[1])
             _refuse_one_run(worst, given.memory)
             return execution, given.memory // worst
         allowed = min(allowed // 2, allowed * share // worst)
@@ -73,6 +74,18 @@ def _one_for_each_program(jobs: Sequence[Job], above_bytes: int) -> list[int]:
         if job.working_bytes > above_bytes
     }
     return sorted(found.values())
+
+
+def _refuse_scoring(size: int, memory: int, job: Job) -> None:
+    course = job.blocks[0][0].course
+    scoring, training = (cost.of(x.graph).scratch for x in (course.scores, course.gradient))
+    if size > memory and not course.is_function and scoring > max(training, size // 2):
+        raise MemoryError(
+            f"Scoring one run needs {as_size(size)}, and the limit is {as_size(memory)}. The loss "
+            "or a metric ties the examples of a set together, as batch statistics or pairs do, so "
+            "it cannot be computed a few rows at a time. Score a sample, with eval_size= on the "
+            "problem, or raise memory=."
+        )
 
 
 def _refuse_one_run(size: int, memory: int) -> None:

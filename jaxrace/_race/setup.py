@@ -11,18 +11,23 @@ import numpy as np
 
 from jaxrace import _options
 from jaxrace._arguments import finite_number, whole_number
-from jaxrace._engine import cost, outputs, survey
+from jaxrace._engine import cost, outputs, plan, survey
 from jaxrace._engine.cache import Settings
 from jaxrace._engine.course import Course, trace_courses
 from jaxrace._engine.digest import digest
 from jaxrace._engine.run import check_length
 from jaxrace._engine.runner import Runner, trace_runners
+from jaxrace._engine.trace import Afresh
 from jaxrace._options import blaming, problem_title
 from jaxrace._results.space import Space, check_names
+from jaxrace._results.values import label
 from jaxrace._search.sweep import Sweep
 from jaxrace.problems import Problem
 
-_DEFAULT_RECORDS = 100
+_RECORD_COUNTS = 5, 10, 20, 25, 50, 100  # these give round steps
+# Scoring an example takes a forward pass, which is about a third of training on one.
+_SCORED_PER_TRAINED = 2
+_TARGET_RATIO = 1.1
 _SMALL_COORDINATES = 16
 _SMALL_RACE_BYTES = 64 << 20
 
@@ -54,6 +59,15 @@ class Setup:
 
     def runners(self, course: Course) -> list[Runner]:
         return list(itertools.chain(*self.courses[course].values()))
+
+    def describe(self, problem: int, config: int, seed: int) -> str:
+        """One run, by the names and values that the user gave."""
+        entry, settings = _member(self.entries, config)
+        text = f"Entry {entry!r}{settings} on seed {self.seeds[seed]}"
+        if self.problems is None:
+            return text
+        name, settings = _member(self.problems, problem)
+        return f"{text} and {f'problem {name!r}' if name else 'the problem'}{settings}"
 
     def problem_digest(self) -> str | None:
         digests = [course.digest for course in self.courses]
@@ -97,7 +111,7 @@ class Setup:
         """One start among many may be bad, which is a finding; a lone one is a mistake."""
         for course, title in self.titles.items():
             is_lone = course.selection.sweep.size == 1 and not course.draws_its_start
-            if is_lone and not math.isfinite(loss := survey.starting_loss(course, settings)):
+            if is_lone and not (loss := survey.starting_loss(course, settings)) < math.inf:
                 raise ValueError(
                     f"{title}: the loss at the start is not finite ({loss}), so every run would "
                     "diverge at once. Choose another start."
@@ -105,6 +119,7 @@ class Setup:
 
 
 def set_up(
+    room: int,
     problem: Any,
     entries: Any,
     steps: Any,
@@ -112,7 +127,6 @@ def set_up(
     record: Any,
     keep: Any,
     target: Any,
-    room: int,
 ) -> Setup:
     """Check the arguments of `race` and trace them. The result may take `room` bytes."""
     problems, entries = _options.as_problems(problem), _options.as_entries(entries)
@@ -124,15 +138,16 @@ def set_up(
     # Before tracing, which holds arrays as long as a sweep.
     _refuse_too_large(math.prod(runs) * 12, runs, 2, room)
 
-    titles = {}
+    titles, afresh = {}, Afresh()
     for name, first in _firsts(problems).items():
         with blaming(problem_title(name), problems[name]):
-            for course in trace_courses(problems[name], first):
+            for course in trace_courses(problems[name], first, afresh):
                 check_length(course.needs, steps)
                 titles[course] = problem_title(name)
     problem_spaces = None if isinstance(problem, Problem) else _spaces(problems)
     check_names(_spaces(entries), problem_spaces, _directions(titles))
-    record, keep = _what_to_store(list(titles), runs, steps, record, keep)
+    is_keep_given = keep is not None
+    record, keep = _what_to_store(list(titles), runs, steps, record, keep, target is not None)
     stored = outputs.layout(list(titles), len(record), keep, target is not None, False)
     _refuse_too_large(result_bytes(stored, runs), runs, len(record), room)
 
@@ -141,7 +156,12 @@ def set_up(
         courses.items(), _firsts(entries).items()
     ):
         with blaming(f"Entry {name!r}", entries[name]):
-            runners[name] = trace_runners(course, name, entries[name], first, steps)
+            runners[name] = trace_runners(course, name, entries[name], first, steps, afresh)
+    calls_back = any(plan.calls_python(c, itertools.chain(*courses[c].values())) for c in courses)
+    if calls_back and keep == "none" and not is_keep_given and _are_alike(list(titles)):
+        # A callback may answer differently when a run is run again for its parameters.
+        stored = outputs.layout(list(titles), len(record), "final", target is not None, False)
+        keep = "final" if result_bytes(stored, runs) <= room // 2 else keep
     return Setup(
         name=next(iter(titles)).name if list(problems) == [""] else None,
         problems=problem_spaces,
@@ -173,7 +193,15 @@ def _size(sweeps: Mapping[str, Sweep]) -> int:
     return sum(sweep.size for sweep in sweeps.values())
 
 
-def _firsts(sweeps: Mapping[str, Sweep]) -> dict[str, int]:
+def _member(spaces: Mapping[str, Space], position: int) -> tuple[str, str]:
+    """The name of the sweep that holds this position, and its swept values there."""
+    name, first = [pair for pair in _firsts(spaces).items() if pair[1] <= position][-1]
+    values = spaces[name].arguments(position - first)
+    settings = ", ".join(f"{key}={label(values[key])}" for key in spaces[name].swept)
+    return name, f" ({settings})" if settings else ""
+
+
+def _firsts(sweeps: Mapping[str, Sweep | Space]) -> dict[str, int]:
     sizes = (sweep.size for sweep in sweeps.values())
     return dict(zip(sweeps, itertools.accumulate(sizes, initial=0), strict=False))
 
@@ -187,10 +215,19 @@ def _directions(courses: Any) -> dict[str, str | None]:
     return directions
 
 
+def _are_alike(courses: Sequence[Course]) -> bool:
+    return all(outputs.leaves(course) == outputs.leaves(courses[0]) for course in courses[1:])
+
+
 def _what_to_store(
-    courses: Sequence[Course], runs: tuple[int, ...], steps: int, record: Any, keep: str | None
+    courses: Sequence[Course],
+    runs: tuple[int, ...],
+    steps: int,
+    record: Any,
+    keep: str | None,
+    has_target: bool,
 ) -> tuple[Any, str]:
-    alike = all(outputs.leaves(course) == outputs.leaves(courses[0]) for course in courses[1:])
+    alike = _are_alike(courses)
     if keep in ("path", "final") and not alike:
         raise ValueError(
             f"keep={keep!r} needs problems whose parameters have the same shapes. Leave it out: "
@@ -201,8 +238,26 @@ def _what_to_store(
     whole = math.prod(runs) * (steps + 1) * (coordinates + 1) * courses[0].loss.dtype.itemsize
     is_small = is_landscape and whole <= _SMALL_RACE_BYTES
     if record is None:
-        record = _options.as_record("all" if is_small else _DEFAULT_RECORDS, steps)
+        wanted = "all" if is_small else _default_record(courses, steps, has_target)
+        record = _options.as_record(wanted, steps)
     return record, keep or ("path" if is_small and alike else "none")
+
+
+def _default_record(courses: Sequence[Course], steps: int, has_target: bool) -> Any:
+    on_data, most = [c for c in courses if not c.is_function], _RECORD_COUNTS[-1]
+    if on_data and has_target:
+        # Arrivals are seen only at these steps, so early ones lie closer together.
+        early = np.floor(_TARGET_RATIO ** np.arange(math.log(steps, _TARGET_RATIO)))
+        early = early[early * (_TARGET_RATIO - 1) < steps / most]
+        return np.union1d(early.astype(np.int64), _options.as_record(most, steps))
+    passes = math.inf
+    for course in on_data:
+        trained = steps * (course.needs.batch_size or course.examples[""][1])
+        scored = sum(count for count, _ in course.examples.values())
+        passes = min(passes, _SCORED_PER_TRAINED * trained / scored)
+    if passes > steps:  # Every step can be scored.
+        return most
+    return max((count for count in _RECORD_COUNTS if count < passes), default=_RECORD_COUNTS[0])
 
 
 def _refuse_too_large(size: int, runs: Sequence[int], records: int, room: int) -> None:
