@@ -55,7 +55,7 @@ def real_scalar(what: str, value: Any) -> jax.Array:
     if value.shape != ():
         raise ValueError(
             f"{what} must be a real scalar, but it has shape {value.shape}. "
-            "Reduce it with .sum() or .mean()."
+            "Reduce it to one number. Over examples use .mean(), so that sets of any size compare."
         )
     if jnp.iscomplexobj(value):
         raise ValueError(f"{what} must be a real scalar, but it is complex. Take abs() or .real.")

@@ -6,9 +6,29 @@ from typing import Any, NamedTuple
 
 from jaxrace.problems._calls import Adapted, require_function
 
-_USUAL_WORDS = {
-    "higher": {"acc", "accuracy", "auc", "auroc", "f1", "iou", "precision", "psnr", "r2", "recall"},
-    "lower": {"err", "error", "loss", "mae", "mse", "nll", "perplexity", "ppl", "rmse"},
+# Only whole names count: a word within a name says nothing, as "1-accuracy" shows.
+_USUAL_NAMES = {
+    "higher": re.compile(
+        r"""
+        (balanced|binary|categorical|token|top\d+|topk)?(acc|accuracy) | top\d+ | acc[15]
+        | auc | auroc | rocauc | aucroc | auprc | prauc | aucpr | averageprecision
+        | (macro|micro|weighted)?(f1|precision|recall)(score)? | f1(macro|micro|weighted)
+        | specificity | mcc | exactmatch | (m|mean)?iou | jaccard | dice | ndcg | mrr | bleu
+        | r2(score)? | explainedvariance | psnr | ssim | loglikelihood | (mean)?reward
+        """,
+        re.VERBOSE,
+    ),
+    "lower": re.compile(
+        r"""
+        (classification|relative|l1|l2|top\d+)?(err|error)(rate)? | misclassificationrate
+        | mse | rmse | mae | mape | smape | msle | rmsle | (root)?meansquared?error
+        | meanabsolute(percentage)?error | (log|hinge|huber|l1|l2|mse)?loss
+        | (binary|categorical)?crossentropy | xent | bce | nll | neg(ative)?loglikelihood
+        | perplexity | ppl | bpb | bpc | bpd | bitsper(byte|char|character|dim)
+        | kl | kldivergence | brier(score)? | ece | wer | cer | fid | regret
+        """,
+        re.VERBOSE,
+    ),
 }
 
 
@@ -48,7 +68,5 @@ def _without_state(metric: Any, params: Any, state: Any, batch: Any) -> Any:
 
 
 def _usual_direction(name: str) -> str | None:
-    words = set(re.split(r"[^a-z0-9]+", name.lower()))
-    found = [direction for direction, usual in _USUAL_WORDS.items() if words & usual]
-    negated = words & {"neg", "negative", "minus", "gap", "drop", "inverse"}
-    return found[0] if len(found) == 1 and not negated else None
+    joined = re.sub(r"(?<=[a-z0-9])[-_ ](?=[a-z0-9])", "", name.lower())
+    return next((way for way, names in _USUAL_NAMES.items() if names.fullmatch(joined)), None)
