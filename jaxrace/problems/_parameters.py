@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxrace.problems._frameworks import RECIPES, hide_functions
+from jaxrace.problems._frameworks import RECIPES, hide_functions, refuse_ties
 from jaxrace.problems._points import as_array, leaf_name, list_shape, size
 
 
@@ -35,6 +35,7 @@ def as_state(state: Any) -> Any:
     def convert(path: Any, leaf: Any) -> Any:
         return _as_numbers(leaf_name("state", path), leaf, "Let the loss close over it instead.")
 
+    refuse_ties(state, "state")
     return jax.tree.map_with_path(convert, state, is_leaf=_is_vector)
 
 

@@ -1,5 +1,9 @@
-"""Models of Flax and Equinox, by the recipes in docs/models.md."""
+"""Models of Flax and Equinox, by the recipes in docs/frameworks.md."""
 
+import re
+from pathlib import Path
+
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -67,11 +71,171 @@ def test_a_flax_nnx_model_without_state_serves_as_it_is(nnx):
     assert not np.any(model.kernel[...])
 
 
-def test_flax_nnx_state_is_not_taken_for_parameters(nnx):
-    with pytest.raises(TypeError, match=r"params.*mean.* is a batch statistic.*from_model"):
-        Problem.from_data(error, nnx.BatchNorm(2, rngs=nnx.Rngs(0)), (X, Y))
-    with pytest.raises(TypeError, match=r"params.*rngs.* only floats.*from_model"):
-        Problem.from_data(error, nnx.Dropout(0.5, rngs=nnx.Rngs(0)), (X, Y))
+def recipe(marker):
+    """The names that the page's first block and the block with `marker` define, without a race."""
+    page = (Path(__file__).parents[2] / "docs/frameworks.md").read_text(encoding="utf-8")
+    first, *blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    (block,) = [block for block in blocks if marker in block]
+    names = {"__name__": __name__, "eqx": eqx}
+    exec(first + block.partition("problem = ")[0], names)
+    names["data"] = jax.tree.map(jnp.asarray, names["data"])
+    return names
+
+
+DECAYING = optax.adamw(0.03, weight_decay=0.5)  # It moves even a leaf that has no gradient.
+STEPS = 10
+
+
+def raced(problem, optimizer=DECAYING):
+    return jaxrace.race(problem, optimizer, steps=STEPS, record=1).final_params()
+
+
+def assert_close(actual, expected):
+    chex.assert_trees_all_close(*map(jax.tree.leaves, (actual, expected)), rtol=1e-4, atol=1e-5)
+
+
+def flax_loop(nnx, model, loss, wrt):
+    optimizer = nnx.Optimizer(model, DECAYING, wrt=wrt)
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(loss, argnums=nnx.DiffState(0, wrt))(model))
+
+    for _ in range(STEPS):
+        step(model, optimizer)
+    return model
+
+
+def numbers(nnx, model):
+    return nnx.state(model, nnx.Not(nnx.RngKey))
+
+
+def test_the_nnx_recipe_gives_what_flax_does(nnx):
+    page, key = recipe("class Net("), jax.random.key(3)
+    data = page["data"]
+    problem = Problem.from_model(page["loss"], lambda _: page["init"](key), data)
+    trained = nnx.merge(page["graph"], *raced(problem))
+    model = page["Net"](nnx.Rngs(key))
+    flax_loop(nnx, model, lambda model: page["error"](model(data["x"]), data), nnx.Param)
+    assert_close(numbers(nnx, trained), numbers(nnx, model))
+    assert trained.second.kernel is trained.first.kernel
+    np.testing.assert_array_equal(trained.scale[...], 0.5)
+
+
+def tie(nnx, model):
+    model.second.kernel = model.first.kernel
+
+
+def share(nnx, model):
+    model.second = model.first
+
+
+def with_scale(make):
+    return lambda nnx, model: setattr(model, "scale", nnx.data(make(nnx, jnp.full(2, 0.5))))
+
+
+UNUSUAL = {
+    "tied": (tie, r"second.kernel is tied to params.first.kernel"),
+    "shared": (share, r"second.bias is tied to params.first.bias"),
+    "constant": (with_scale(lambda nnx, x: nnx.Variable(x)), "scale is a Variable"),
+    "cache": (with_scale(lambda nnx, x: nnx.Cache(x)), "scale is a Cache"),
+    "statistic": (with_scale(lambda nnx, x: nnx.BatchStat(x)), "scale is a BatchStat"),
+    "array": (with_scale(lambda nnx, x: x), "scale is a bare value"),
+    "stream": (lambda nnx, model: setattr(model, "rngs", nnx.Rngs(0)), "count is a RngCount"),
+}
+
+
+def two_layers(nnx, change, key=0):
+    class Two(nnx.Module):
+        def __init__(self, rngs):
+            self.first, self.second = nnx.Linear(2, 2, rngs=rngs), nnx.Linear(2, 2, rngs=rngs)
+            change(nnx, self)
+
+        def __call__(self, x):
+            return self.second(jnp.tanh(self.first(x * getattr(self, "scale", 1))))
+
+    return Two(nnx.Rngs(key))
+
+
+def whole_loss(model, batch):
+    return error(model(batch[0]), batch[1])
+
+
+@pytest.mark.parametrize(("change", "cause"), UNUSUAL.values(), ids=UNUSUAL)
+def test_what_nnx_trains_differently_is_refused_with_a_fix_that_works(nnx, change, cause):
+    model, message = two_layers(nnx, change), rf"{cause}.*nnx.split.*from_model.*nnx.merge"
+    with pytest.raises(TypeError, match=message):
+        Problem.from_data(whole_loss, model, (X, Y))
+    with pytest.raises(TypeError, match=message):
+        raced(Problem.from_data(whole_loss, lambda key: two_layers(nnx, change, key), (X, Y)))
+    with pytest.raises(TypeError, match=message.replace("params.", "start.")):
+        Problem.from_function(lambda model: error(model(X)), model)
+
+    graph, params, rest = nnx.split(model, nnx.Param, ...)
+
+    def loss(params, rest, batch, key):
+        model = nnx.merge(graph, params, rest, copy=True)
+        return whole_loss(model, batch), nnx.state(model, nnx.Not(nnx.Param))
+
+    trained = nnx.merge(graph, *raced(Problem.from_model(loss, (params, rest), (X, Y))))
+    flax_loop(nnx, model, lambda model: error(model(jnp.asarray(X))), nnx.Param)
+    assert_close(numbers(nnx, trained), numbers(nnx, model))
+
+
+def test_nnx_ties_are_found_between_models_and_in_the_state(nnx):
+    layer = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match=r"params\[1\].bias is tied to params\[0\].bias"):
+        Problem.from_data(error, [layer, layer], (X, Y))
+    with pytest.raises(TypeError, match=r"state\[1\].bias is tied"):
+        Problem.from_model(lambda *args: None, (1.0, [layer, layer]), (X, Y))
+
+
+def test_an_nnx_state_of_other_variables_is_trained_only_if_made_pure(nnx):
+    model = two_layers(nnx, UNUSUAL["constant"][0])
+    graph, state = nnx.split(model)
+
+    def loss(state, batch):
+        return whole_loss(nnx.merge(graph, state), batch)
+
+    with pytest.raises(TypeError, match=r"params\['scale'\] is a Variable.*nnx.as_pure"):
+        Problem.from_data(loss, state, (X, Y))
+    trained = raced(Problem.from_data(loss, nnx.as_pure(state), (X, Y)))
+    flax_loop(nnx, model, lambda model: error(model(jnp.asarray(X))), nnx.Variable)
+    assert_close(trained, nnx.state(model))
+
+
+def test_an_nnx_model_that_is_no_pytree_is_not_taken_for_a_function_of_a_key(nnx):
+    class Opaque(nnx.Linear, pytree=False):
+        pass
+
+    with pytest.raises(TypeError, match=r"not a pytree.*nnx.split"):
+        Problem.from_data(whole_loss, Opaque(2, 1, rngs=nnx.Rngs(0)), (X, Y))
+
+
+def test_linen_collections_are_refused_and_the_recipe_gives_what_flax_does(nnx):
+    page, key = recipe("class Normed("), jax.random.key(3)
+    data, model = page["data"], page["Normed"]()
+    variables = model.init(key, data["x"], training=False)
+    for init in (variables, page["flax"].core.freeze(variables), {"critic": variables}):
+        with pytest.raises(TypeError, match=r"'batch_stats' beside 'params'.*from_model"):
+            Problem.from_data(error, init, data)
+    Problem.from_data(error, {"params": variables["params"], "temperature": 1.0}, data)
+
+    @jax.jit
+    def step(params, stats, state):
+        def loss(params):
+            both = {"params": params, "batch_stats": stats}
+            logits, changed = model.apply(both, data["x"], True, mutable="batch_stats")
+            return page["error"](logits, data), changed["batch_stats"]
+
+        grads, stats = jax.grad(loss, has_aux=True)(params)
+        updates, state = DECAYING.update(grads, state, params)
+        return optax.apply_updates(params, updates), stats, state
+
+    carry = variables["params"], variables["batch_stats"], DECAYING.init(variables["params"])
+    for _ in range(STEPS):
+        carry = step(*carry)
+    assert_close(raced(Problem.from_model(page["loss"], page["init"](key), data)), carry[:2])
 
 
 def test_a_flax_linen_model_is_refused_with_a_fix_that_works():
@@ -124,3 +288,57 @@ def test_equinox_with_dropout():
 def test_an_equinox_setting_is_not_taken_for_a_parameter():
     with pytest.raises(TypeError, match=r"params\[0\].p is the setting 0.5.*eqx.partition"):
         Problem.from_data(error, [eqx.nn.Dropout(0.5)], (X, Y))
+
+
+def equinox_loop(model, loss, optimizer=DECAYING, state=None):
+    """`loss(model, state)` returns the loss and the next state."""
+
+    @eqx.filter_jit
+    def step(model, state, inner):
+        grads, state = eqx.filter_grad(loss, has_aux=True)(model, state)
+        updates, inner = optimizer.update(grads, inner, eqx.filter(model, eqx.is_inexact_array))
+        return eqx.apply_updates(model, updates), state, inner
+
+    carry = model, state, optimizer.init(eqx.filter(model, eqx.is_inexact_array))
+    for _ in range(STEPS):
+        carry = step(*carry)
+    return eqx.filter(carry[0], eqx.is_inexact_array), carry[1]
+
+
+def test_equinox_shared_weights_stay_tied():
+    def make(key):
+        layers = [eqx.nn.Linear(2, 2, use_bias=False, key=k) for k in jax.random.split(key)]
+        return eqx.nn.Shared(layers, lambda pair: pair[1].weight, lambda pair: pair[0].weight.T)
+
+    def loss(shared, batch):
+        first, second = shared()
+        return error(jax.vmap(lambda x: second(jnp.tanh(first(x))))(batch[0]), batch[1])
+
+    key = jax.random.key(0)
+    expected = equinox_loop(make(key), lambda model, _: (loss(model, (X, Y)), None))
+    for init in (make(key), lambda _: make(key)):
+        first, second = (trained := raced(Problem.from_data(loss, init, (X, Y))))()
+        assert_close(trained, expected)
+        np.testing.assert_array_equal(second.weight, first.weight.T)
+
+
+def test_equinox_state_is_refused_and_the_recipe_gives_what_equinox_does():
+    page = recipe("make_with_state")
+    data, params, state = page["data"], page["params"], page["state"]
+    with pytest.raises(TypeError, match=r"params\[1\] is an eqx.nn.State.*from_model"):
+        Problem.from_data(error, (params, state), data)
+
+    # Both loops must meet the same dropout. SGD, since Adam magnifies the rounding in the
+    # gradient of a bias before a batch norm, which is 0.
+    key, optimizer = jax.random.key(1), optax.sgd(0.1)
+
+    def loss(params, state, batch, given):
+        return page["loss"](params, state, batch, None if given is None else key)
+
+    def own_loss(model, state):
+        forward = jax.vmap(model, (0, None), (0, None), axis_name="batch")
+        logits, state = forward(data["x"], state, key=jax.random.split(key, len(data["x"])))
+        return page["error"](logits, data), state
+
+    trained = raced(Problem.from_model(loss, (params, state), data), optimizer)
+    assert_close(trained, equinox_loop(page["model"], own_loss, optimizer, state))
