@@ -18,11 +18,12 @@ from jaxrace._results import coordinates
 from jaxrace._results.display import cell
 from jaxrace.stats._selection import ConfigChoice, select
 
-# Six of Okabe and Ito's colours, then darker ones. Colour alone cannot separate twelve lines for
-# every reader, so each also has its own marker, and the second six are dashed.
+# Six of Okabe and Ito's colours, then six more. None is very dark or very pale: under a dark style
+# one line may cross both the black axes and a pale landscape. Colour alone cannot separate twelve
+# lines for every reader, so each also has its own marker, and the second six are dashed.
 _COLOURS = (
     *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"),
-    *("#000000", "#882255", "#999933", "#332288", "#8C510A", "#777777"),
+    *("#808080", "#C2185B", "#999933", "#7B52E0", "#9C6425", "#D633D6"),
 )
 _MARKERS = "osD^vP<>pHd8"
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2)))
@@ -82,7 +83,8 @@ def racers(
                 _settings(data, swept[name], [position]),
                 _COLOURS[place % len(_COLOURS)],
                 _DASHES[(place // 6 + repeat) % len(_DASHES)],
-                _MARKERS[(place + repeat) % len(_MARKERS)],
+                # When the colours come round again, each meets another marker.
+                _MARKERS[(place + place // len(_COLOURS) + repeat) % len(_MARKERS)],
             )
         )
     return drawn
@@ -139,6 +141,8 @@ def write_legend(owner: Any, handles: Sequence[Any], labels: Sequence[str], **st
     legend.set_zorder(10)
     for text in legend.get_texts():
         text.set_parse_math(False)
+    for patch in legend.get_patches():  # A swatch may have the colour of the background.
+        patch.set(edgecolor=plt.rcParams["text.color"], linewidth=0.5)
     return legend
 
 
