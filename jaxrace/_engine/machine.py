@@ -1,34 +1,79 @@
 """What this machine offers: cores and memory."""
 
+import functools
 import math
-import os
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
-_CGROUP = Path("/sys/fs/cgroup")
-_UNKNOWN_MEMORY = 1 << 40
+import psutil
+
+_PROCESS = Path("/proc/self")
+# In cgroup v2 a process is killed above the first, and stalled above the second. The third is v1's.
+_MEMORY_FILES = "memory.max", "memory.high", "memory.limit_in_bytes"
+
+
+class _Limits(NamedTuple):
+    cores: int
+    memory: int
 
 
 def cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota = _container_limit("cpu.max")
-    return min(allowed or 1, math.ceil(quota[0] / quota[1])) if quota else allowed or 1
+    process, most = psutil.Process(), _limits(_PROCESS).cores
+    # macOS has no affinity.
+    return min(most, len(process.cpu_affinity())) if hasattr(process, "cpu_affinity") else most
 
 
 def host_memory() -> int:
     """Bytes of memory in all, not those free now, which would make plans differ between calls."""
-    total = _UNKNOWN_MEMORY
-    if hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([total, *_container_limit("memory.max")])
+    return _limits(_PROCESS).memory
 
 
 def device_memory(device: Any) -> int:
     return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
 
 
-def _container_limit(name: str) -> list[int]:
+@functools.cache
+def _limits(process: Path) -> _Limits:
+    """The hardware's size, or the tightest limit that a container or a scheduler has set."""
+    cores, memory = [psutil.cpu_count() or 1], [psutil.virtual_memory().total]
+    for group in _control_groups(process):
+        memory += _numbers(group, *_MEMORY_FILES)
+        # No limit is written as "max" in v2 and -1 in v1, which leaves only the period.
+        share = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        if len(share) == 2:
+            cores.append(math.ceil(share[0] / share[1]))
+    return _Limits(min(cores), min(memory))
+
+
+def _control_groups(process: Path) -> Iterator[Path]:
+    """The folders of the process's cgroups and of their ancestors, whose limits bind it too.
+
+    The formats are those of the manual pages cgroups(7) and proc_pid_mountinfo(5).
+    """
+    paths: dict[str, PurePosixPath] = {}  # by v1 controller, and under "" for v2
+    for line in _read(process / "cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
+    for line in _read(process / "mountinfo").splitlines():
+        mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
+        if filesystem[0] not in ("cgroup", "cgroup2"):
+            continue
+        root, folder = mount[3], Path(mount[4])
+        controllers_here = [""] if filesystem[0] == "cgroup2" else filesystem[-1].split(",")
+        for path in {paths[name] for name in controllers_here if name in paths}:
+            # A container may see only its own part of the hierarchy, from `root` down.
+            within = path.relative_to(root) if path.is_relative_to(root) else PurePosixPath()
+            yield from (folder / part for part in (within, *within.parents))
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    words = (word for name in names for word in _read(folder / name).split())
+    return [int(word) for word in words if word.isdigit()]
+
+
+def _read(file: Path) -> str:
     try:
-        return [int(word) for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):  # no such file, or it says "max"
-        return []
+        return file.read_text(errors="surrogateescape")
+    except OSError:  # another system, or the other version of cgroups
+        return ""
