@@ -52,12 +52,28 @@ def has_flax():
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
+    skipped = 0
     try:
         for block in python_blocks(page):
-            if "nnx" not in block or has_flax():
+            if re.search(r"\b(flax|nnx|linen)\b", block) and not has_flax():
+                skipped += 1
+            else:
                 exec(compile(block, page, "exec"), namespace)
     finally:
         plt.close("all")
+    if skipped:
+        pytest.skip(
+            f"Flax cannot be imported: skipped {skipped} of {page.name}'s blocks, ran the rest"
+        )
+
+
+def test_a_block_that_needs_flax_is_a_skip_and_later_blocks_run(tmp_path, monkeypatch):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nnnx.no\n```\n```python\nopen('ran', 'w').close()\n```\n")
+    monkeypatch.setitem(globals(), "has_flax", lambda: False)
+    with pytest.raises(pytest.skip.Exception, match="skipped 1 of"):
+        test_the_code_on_a_page_runs(page, tmp_path, monkeypatch)
+    assert (tmp_path / "ran").exists()
 
 
 def anchors(page):
