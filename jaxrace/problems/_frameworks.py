@@ -92,7 +92,7 @@ def without_functions(params: Any) -> Any:
 
 @contextlib.contextmanager
 def explaining_masks() -> Iterator[None]:
-    """Add the way out to JAX's error about a mask that holds a hidden function."""
+    """Add the way out to JAX's error about a mask of another form than the parameters."""
     try:
         yield
     except ValueError as error:
@@ -100,6 +100,11 @@ def explaining_masks() -> Iterator[None]:
             error.add_note(
                 "A mask or labels were made from `problem.start` or `final_params()`. Make them "
                 "from the module as you built it, or pass a function of the parameters."
+            )
+        elif "flax.nnx" in str(error) and "type" in str(error):
+            error.add_note(
+                "A mask or labels must have the form of `init`: make them from the NNX model if "
+                "you gave the model, and from its State if you gave that."
             )
         raise
 
