@@ -53,8 +53,8 @@ def _control_groups(process: Path) -> Iterator[Path]:
     """
     paths: dict[str, PurePosixPath] = {}  # by v1 controller, and under "" for v2
     for line in _read(process / "cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
+        _, controllers, group = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), PurePosixPath(group))
     for line in _read(process / "mountinfo").splitlines():
         mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
         if filesystem[0] not in ("cgroup", "cgroup2"):
