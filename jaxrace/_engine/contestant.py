@@ -17,6 +17,7 @@ from jaxrace._engine.graph import from_jaxpr
 from jaxrace._engine.objective import Objective, cast_like
 from jaxrace._engine.trace import form, is_key, like
 from jaxrace.optimizers import eval_params
+from jaxrace.problems._frameworks import explaining_masks
 
 T = TypeVar("T")
 
@@ -81,6 +82,7 @@ class Contestant:
         self._optimizer = optimizer
         self.evaluates = False
 
+    @explaining_masks()
     def begin(self, params: Any, key_data: Any, inner_like: Any = None) -> State:
         # A bare lookahead logs a complaint about plain parameters.
         is_lookahead = getattr(self._optimizer.init, "__qualname__", "").startswith("lookahead.")
@@ -104,6 +106,7 @@ class Contestant:
         """Where the run is scored: `params` itself, unless the optimizer keeps another point."""
         return eval_params(state.inner, _as_seen(params, state))
 
+    @explaining_masks()
     def step(
         self, objective: Objective, params: Any, state: State, loss: jax.Array, grads: Any
     ) -> tuple[Any, State, Report]:

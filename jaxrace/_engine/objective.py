@@ -10,6 +10,7 @@ import numpy as np
 from jaxrace._engine import draws
 from jaxrace._engine.trace import form, like
 from jaxrace.problems import _data, _points
+from jaxrace.problems._frameworks import without_functions
 from jaxrace.problems._noise import Replay
 from jaxrace.problems._problem import Problem
 
@@ -22,15 +23,19 @@ def start(problem: Problem, key_data: Any) -> tuple[Any, Any]:
 
 
 def to_master(params: Any) -> Any:
-    """Half-precision parameters in float32, where a small update is not rounded away."""
+    """What the optimizer sees: arrays alone, in float32 at least so that no update rounds away."""
+    params = without_functions(params)
     return jax.tree.map(lambda x: x.astype(np.float32) if x.dtype.itemsize < 4 else x, params)
 
 
 def cast_like(tree: Any, likes: Any) -> Any:
+    """The leaves of `tree` in the dtypes and structure of `likes`, which may hold functions."""
+
     def cast(leaf: Any, wanted: Any) -> Any:
         return leaf if like(leaf).dtype == wanted.dtype else jnp.asarray(leaf, wanted.dtype)
 
-    return jax.tree.map(cast, tree, likes)
+    rebuilt = jax.tree.unflatten(jax.tree.structure(likes), jax.tree.leaves(tree))
+    return jax.tree.map(cast, rebuilt, likes)
 
 
 def needs(problem: Problem, params: Any) -> draws.Needs:
@@ -112,6 +117,7 @@ class Objective:
         assert self.problem.gradient is not None
         given = self.problem.gradient(cast_like(params, self.user_params))
         grads = _points.as_floats(given, "gradient") if _is_array(params) else given
+        grads = without_functions(grads)
         if form(grads) != form(params):
             raise ValueError(
                 f"gradient must return the parameters' structure and shapes, {_shapes(params)}, "

@@ -51,13 +51,13 @@ class Stepper:
             watch = watch.see_parameters(are_finite(carry.params, 3), step)
         loss, grads, model = self.gradient(carry._replace(watch=watch), batch)
 
-        moved = []
+        moved, losses = [], []
         for i, part in enumerate(program.parts):
             state = part.state_varies
             params, *problem = of_part((carry.params, rows.arguments, carry.model, loss, grads), i)
-            own = of_part(watch, i) if hazards(part.step.graph) else None
+            own, (own_loss,) = of_part(watch, i) if hazards(part.step.graph) else None, problem[2]
             if own is not None and part.scores_its_params:
-                own = own.see_training_loss(problem[2][0], step)
+                own = own.see_training_loss(own_loss, step)
             varies = SAME, ROW, RUN, state, ROW, RUN, RUN, RUN, SEED, SAME if replayed[i] else SEED
             update = self._tile.lift(part.step, varies, (RUN, state, RUN))
             moved.append(
@@ -66,8 +66,9 @@ class Stepper:
                     *(*problem, batch, replayed[i] or noise),
                 )
             )
+            losses.append(own_loss if part.scores_its_params else moved[-1][2][0])
         params, states, reports = zip(*moved, strict=True)
-        watched = to_arrays(_stack([report[0] for report in reports]))
+        watched = to_arrays(_stack(losses))
         watch = watch.see_training_loss(watched, step)
         if aims:
             watch = watch.aim(watched, step, self._target)

@@ -342,3 +342,61 @@ def test_equinox_state_is_refused_and_the_recipe_gives_what_equinox_does():
 
     trained = raced(Problem.from_model(loss, (params, state), data), optimizer)
     assert_close(trained, equinox_loop(page["model"], own_loss, optimizer, state))
+
+
+MLP = eqx.nn.MLP(2, 1, 4, depth=1, activation=jnp.tanh, key=jax.random.key(0))
+
+
+def mlp_loss(model, batch=(X, Y)):
+    return error(jax.vmap(model)(batch[0]), batch[1])
+
+
+def matrices(model):
+    return jax.tree.map(lambda leaf: eqx.is_array(leaf) and leaf.ndim > 1, model)
+
+
+MASKS = {
+    "filtered": matrices(eqx.filter(MLP, eqx.is_array)),
+    "whole": matrices(MLP),
+    "function": matrices,
+}
+MASKED = {
+    "optax": lambda mask: optax.adamw(0.03, weight_decay=0.5, mask=mask),
+    "jaxrace": lambda mask: jaxrace.adamw(0.03, weight_decay=0.5, mask=mask),
+    "masked": lambda mask: optax.chain(optax.masked(optax.scale(3.0), mask), optax.sgd(0.01)),
+    "partition": lambda mask: optax.partition(
+        {True: optax.adam(0.03), False: optax.sgd(0.01)},
+        mask if mask is matrices else lambda _: mask,
+    ),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
+@pytest.mark.parametrize("masked", MASKED.values(), ids=MASKED)
+def test_masks_of_an_equinox_model_act_as_in_its_own_loop(masked, mask):
+    expected = equinox_loop(MLP, lambda model, _: (mlp_loss(model), None), masked(mask))
+    assert_close(raced(Problem.from_data(mlp_loss, MLP, (X, Y)), masked(mask)), expected)
+
+
+def test_a_mask_serves_in_run_and_with_a_gradient_of_ones_own():
+    optimizer = MASKED["optax"](MASKS["filtered"])
+    problem = Problem.from_function(mlp_loss, MLP, gradient=jax.grad(mlp_loss))
+    run = jaxrace.run(problem, optimizer, jax.random.key(0), steps=STEPS)
+    assert_close(run.params, equinox_loop(MLP, lambda model, _: (mlp_loss(model), None), optimizer))
+    assert mlp_loss(run.params) == pytest.approx(float(run.loss[-1]), rel=1e-5)
+
+
+@pytest.mark.parametrize("masked", MASKED.values(), ids=MASKED)
+def test_a_mask_made_from_wrapped_functions_is_told_the_fix(masked):
+    problem = Problem.from_data(mlp_loss, MLP, (X, Y))
+    with pytest.raises(ValueError, match="from the module as you built it"):
+        raced(problem, masked(matrices(problem.start)))
+
+
+def test_a_mask_of_an_nnx_state_on_the_whole_model_is_told_the_fix(nnx):
+    model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+    problem = Problem.from_data(whole_loss, model, (X, Y))
+    with pytest.raises(ValueError, match="from the NNX model if you gave the model"):
+        raced(problem, MASKED["optax"](matrices(nnx.state(model))))
+    trained = raced(problem, optax.masked(optax.set_to_zero(), matrices(model)))
+    np.testing.assert_array_equal(trained.kernel[...], model.kernel[...])

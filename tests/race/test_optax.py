@@ -14,6 +14,7 @@ from race.helpers import losses, rosenbrock
 import jaxrace
 from jaxrace import Problem, race, sweep
 from jaxrace._engine import draws
+from jaxrace._race.setup import set_up
 
 STEPS = 6
 START = {"w": np.array([[0.5, -1.0], [1.5, 0.3]]), "b": np.array([0.7, -0.4])}
@@ -177,19 +178,26 @@ def test_each_optimizer_equals_a_plain_loop_and_compiles_once(first, x64, compil
     assert not compiles
 
 
-@pytest.mark.parametrize("name", sorted(FACTORIES.keys() - REFUSED))
-def test_every_numeric_argument_can_be_swept(name):
-    from jaxrace._race.setup import set_up
+# optax branches on these in Python, or uses them as shapes.
+STATIC = {}
 
-    factory = FACTORIES[name]
+
+@pytest.mark.parametrize("name", sorted(FACTORIES.keys() - REFUSED))
+def test_numeric_arguments_are_traced_and_mean_what_plain_ones_do(name):
+    """Behind a function of our own, optax's factory is checked as any user's would be."""
+    factory, static = FACTORIES[name], STATIC.get(name, set())
     defaults = {key: p.default for key, p in inspect.signature(factory).parameters.items()}
-    numbers = {
-        k: v for k, v in {**defaults, **arguments_of(factory)}.items() if type(v) in (int, float)
-    }
-    entry = sweep(factory, **{**arguments_of(factory), **{k: [v] for k, v in numbers.items()}})
-    setup = set_up(Problem.from_function(f, START), entry, 1, 1, None, None, None, room=10**9)
-    (runner,) = setup.runners(*setup.courses)
-    assert len(runner.hypers) >= ("learning_rate" in numbers)
+    arguments = {**defaults, **arguments_of(factory)}
+    numbers = {k: [v] for k, v in arguments.items() if type(v) in (int, float)}
+
+    def traced_by(function):
+        entry = sweep(function, **{**arguments_of(factory), **numbers})
+        setup = set_up(10**9, Problem.from_function(f, START), entry, 1, 1, None, None, None)
+        (runner,) = setup.runners(*setup.courses)
+        return len(runner.hypers)
+
+    assert traced_by(lambda **given: factory(**given)) == len(numbers.keys() - static)
+    assert traced_by(factory) == len(numbers.keys() - static)
 
 
 def test_swept_arguments_equal_constant_ones(x64):
@@ -231,20 +239,105 @@ def test_an_optimizers_own_randomness_follows_the_seed():
     assert found[0, 0] == found[1, 0] != found[0, 1]
 
 
-def test_gradient_evaluations_are_counted_or_marked(x64):
-    optimizer, params, tried = optax.lbfgs(), jnp.array([-1.5, 2.0]), 0
-    state, update = (
-        optimizer.init(params),
-        jax.jit(functools.partial(optimizer.update, value_fn=rosenbrock)),
-    )
-    for _ in range(10):
-        value, grad = jax.value_and_grad(rosenbrock)(params)
-        updates, state = update(grad, state, params, value=value, grad=grad)
-        params, tried = params + updates, tried + optax.tree.get(state, "num_linesearch_steps")
-    entries = {"L-BFGS": optimizer, "SGD": optax.sgd(1e-4), "SAM": build("opaque sam")}
-    data = race(Problem.from_function(rosenbrock, (-1.5, 2.0)), entries, steps=10).data
-    np.testing.assert_array_equal(data["gradient_evaluations"][:2, 0], [10 + tried, 10])
-    assert np.isnan(data["gradient_evaluations"][2, 0])
+def own_loop(optimizer, steps, reuses):
+    """The losses of optax's own loop, and the gradients that it has evaluated before each."""
+    taken = []
+
+    @jax.custom_vjp
+    def counted(p):
+        return rosenbrock(p)
+
+    def backward(p, scale):
+        jax.debug.callback(lambda: taken.append(1))
+        return (scale * jax.grad(rosenbrock)(p),)
+
+    counted.defvjp(lambda p: (rosenbrock(p), p), backward)
+
+    @jax.jit
+    def step(params, state):
+        if reuses:
+            value, grad = optax.value_and_grad_from_state(counted)(params, state=state)
+        else:
+            value, grad = jax.value_and_grad(counted)(params)
+        updates, state = optimizer.update(
+            grad, state, params, value=value, grad=grad, value_fn=counted
+        )
+        return params + updates, state
+
+    params = jnp.array([-1.5, 2.0])
+    state, found = optimizer.init(params), [(rosenbrock(params), 0)]
+    for _ in range(steps):
+        params, state = step(params, state)
+        jax.effects_barrier()
+        found.append((rosenbrock(params), len(taken)))
+    return np.array(found).T
+
+
+@pytest.mark.parametrize("reuses", [True, False])
+def test_gradients_are_counted_as_in_optaxs_own_loop_and_not_after_arrival(reuses, x64):
+    optimizer = optax.lbfgs() if reuses else build("backtracking")
+    curve, counts = own_loop(optimizer, 40, reuses)
+    target = float(curve[20] + curve[19]) / 2
+    entries = {"Searching": optimizer, "Adam": optax.adam(0.5), "SAM": build("opaque sam")}
+    result = race(Problem.from_function(rosenbrock, (-1.5, 2.0)), entries, steps=40, target=target)
+    data = result.data.isel(seed=0)
+    np.testing.assert_array_equal(data["gradient_evaluations"], [counts[-1], 40, np.nan])
+    assert data["steps_to_target"][0] == 20
+    expected = [counts[20], data["steps_to_target"][1], np.nan]
+    np.testing.assert_array_equal(data["evaluations_to_target"], expected)
+
+
+def test_a_stored_gradient_is_not_free_when_the_noise_changes():
+    def count(noise):
+        problem = Problem.from_function(lambda p: (p**2).sum(), (1.0, 2.0), noise=noise)
+        search = optax.chain(
+            optax.sgd(0.1), optax.scale_by_backtracking_linesearch(5, store_grad=True)
+        )
+        return race(problem, search, steps=7).data["gradient_evaluations"].item()
+
+    assert (count(0.0), count(0.01)) == (1 + 7, 2 * 7)
+
+
+def test_an_error_in_update_is_the_users_to_see():
+    def misshapen(grads, state, params, *, value=None, **_):
+        return (-0.1 * grads if value is None else value * jnp.ones(3) * grads), state
+
+    def miscalling(grads, state, params, *, value=None, **_):
+        return (-0.1 * grads if value is None else jnp.negative(grads, value=value)), state
+
+    for update, message in ((misshapen, "shapes"), (miscalling, "keyword argument 'value'")):
+        with pytest.raises(TypeError, match=message):
+            optimizer = optax.GradientTransformationExtraArgs(lambda _: (), update)
+            race(jaxrace.problems.bowl(), optimizer, steps=1)
+
+
+def test_a_jitted_update_races():
+    adam = optax.adam(0.1)
+    plain = optax.sgd(0.01)
+    entries = {
+        "Adam": adam,
+        "Jitted": optax.GradientTransformation(adam.init, jax.jit(adam.update)),
+        "Strict": optax.GradientTransformation(plain.init, jax.jit(lambda g, s, p: (-0.01 * g, s))),
+        "SGD": plain,
+    }
+    found = losses(race(jaxrace.problems.bowl(), entries, steps=3))
+    np.testing.assert_allclose(found[[1, 2]], found[[0, 3]], rtol=1e-6)
+
+
+def test_a_bare_key_as_the_state_follows_the_seed_and_a_counter_is_left_alone():
+    def jitter(grads, key, params=None):
+        key, now = jax.random.split(key)
+        return jax.random.normal(now, grads.shape), key
+
+    def counting(grads, counts, params=None):
+        return counts.astype(float), counts + 1
+
+    bowl = jaxrace.problems.bowl(start=(0, 0))
+    random = optax.GradientTransformation(lambda _: jax.random.PRNGKey(0), jitter)
+    assert len(set(losses(race(bowl, random, steps=2, seeds=3))[0, :, -1])) == 3
+    counter = optax.GradientTransformation(lambda _: jnp.uint32([1, 5]), counting)
+    result = race(bowl, counter, steps=2, seeds=3)
+    assert (result.final_params().tolist(), result.data.attrs["deterministic"]) == ([3, 11], 1)
 
 
 def spy(read):

@@ -76,7 +76,7 @@ class TestDivergence:
         assert np.isnan(result.data["params"][1, 0, 1:]).all()
         assert result.best() == {"learning_rate": 0.25}
 
-    @pytest.mark.parametrize("bad", [np.nan, -np.inf])
+    @pytest.mark.parametrize("bad", [np.nan, np.inf])
     def test_a_run_that_recovers_stays_diverged_and_never_reaches_its_target(self, bad):
         problem = Problem.from_function(lambda p: p[0] + jnp.where(p[0] == 7, bad, 0), [10])
         data = race(problem, optax.sgd(1.0), steps=9, record=[2, 5], target=4).data
@@ -88,7 +88,7 @@ class TestDivergence:
     def test_a_batch_that_fails_at_the_edge_of_a_slice_of_time(self):
         def factory(bad):
             def loss(p, count, batch, key):  # Only training fails, and only at one step.
-                return jnp.where((key is not None) & (count == bad), jnp.inf, p**2), count + 1
+                return p**2 * jnp.where((key is not None) & (count == bad), jnp.inf, 1), count + 1
 
             return Problem.from_model(loss, (1.0, 0.0), np.ones(2))
 
@@ -311,7 +311,9 @@ class TestProgress:
         heard = []
         race(SQUARE, optax.sgd(1e-9), steps=10**8, record=1, progress=heard.append)
         assert heard == sorted(heard)
-        assert 0 == heard[0] < heard[-1] <= 1
+        assert 0 == heard[0] < heard[-2] <= heard[-1] == 1
+        race(SQUARE, optax.sgd(0.1), steps=1, progress=(short := []).append)
+        assert short[-1] == 1
 
     def test_a_bar_appears_when_asked_for_or_after_a_wait_in_a_terminal(self, capsys, monkeypatch):
         monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
