@@ -1,14 +1,18 @@
 """A result as text for terminals and as HTML for notebooks."""
 
 import html
+import json
 from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 import xarray as xr
 
+from jaxrace._results.schema import is_from_first_release
+
 # These classes keep MathJax from reading the text between two dollar signs as a formula.
 NOT_MATH = "tex2jax_ignore mathjax_ignore"
+_SETS = {"": "training", "val_": "validation", "test_": "test"}
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
@@ -26,17 +30,49 @@ def cell(value: Any, digits: int = 4) -> str:
 
 def as_text(data: xr.Dataset, board: pd.DataFrame, footer: str) -> str:
     table = _readable(board).to_string()
-    lines = [_headline(data), *table.splitlines(), footer]
+    lines = [_headline(data), *table.splitlines(), footer, *remarks(data)]
     return "\n".join(line.rstrip() for line in lines if line)
 
 
 def as_html(data: xr.Dataset, board: pd.DataFrame, footer: str) -> str:
     table = _readable(board).to_html(escape=True, border=0)
+    below = "".join(f"<p>{html.escape(text)}</p>" for text in [footer, *remarks(data)] if text)
     return (
         f'<div class="{NOT_MATH}">'
-        f"<p><strong>{html.escape(_headline(data))}</strong></p>{table}"
-        f"<p>{html.escape(footer)}</p></div>"
+        f"<p><strong>{html.escape(_headline(data))}</strong></p>{table}{below}</div>"
     )
+
+
+def remarks(data: xr.Dataset) -> list[str]:
+    """Sentences to show with any scores from `data` that rest on a sample or on half precision."""
+    said = []
+    for sets in json.loads(data.attrs.get("examples", "[]")):
+        samples = [
+            f"{scored:,} of the {whole:,} {_SETS[prefix]} examples"
+            for prefix, (scored, whole) in sets.items()
+            # Where a validation set ranks, the training loss is only for looking at.
+            if scored < whole and (prefix or "val_" not in sets)
+        ]
+        if samples:
+            said.append(f"Scores rest on a sample: {' and '.join(samples)}.")
+    # In 0.1.0 only problems on data had any curve but the loss.
+    curves = [
+        x for x in data.data_vars.variables.values() if "better" in x.attrs and "step" in x.dims
+    ]
+    if is_from_first_release(data) and "examples" not in data.attrs and len(curves) > 1:
+        said.append("Scores may rest on a sample, whose size jaxrace 0.1.0 did not record.")
+    for dtypes in json.loads(data.attrs.get("half_precision", "[]")):
+        if "params" in dtypes:
+            said.append(
+                f"The parameters are in half precision ({dtypes['params']}); the optimizers "
+                "updated a float32 master copy."
+            )
+        if "loss" in dtypes:
+            said.append(
+                f"The loss is in half precision ({dtypes['loss']}), so its values lie on a coarse "
+                "grid and ties are likely."
+            )
+    return list(dict.fromkeys(said))
 
 
 def _headline(data: xr.Dataset) -> str:

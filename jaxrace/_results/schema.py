@@ -90,6 +90,11 @@ def run_coordinates(
     return coords, description
 
 
+def is_from_first_release(data: xr.Dataset) -> bool:
+    """Whether jaxrace 0.1.0 ran some of these runs. Unlike the format, that survives a `save`."""
+    return "0.1.0" in str(data.attrs.get("jaxrace")).split("+")
+
+
 def storable_attrs(attrs: Mapping[Any, object]) -> dict[str, Any]:
     """Attributes that netCDF gives back unchanged: no None, flags as 0 or 1, the rest as JSON."""
     return {str(name): _storable(value) for name, value in attrs.items() if value is not None}

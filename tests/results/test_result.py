@@ -142,3 +142,22 @@ def test_html_keeps_users_text_as_text():
     parser.feed(page)
     assert not tags & {"script", "i", "u"}
     assert all(text in "".join(shown) for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("attrs", "said"),
+    [
+        ({"examples": [{"": [640, 9000]}]}, "sample: 640 of the 9,000 training examples."),
+        (
+            {"examples": [{"": [64, 900], "val_": [20, 50], "test_": [30, 50]}]},
+            "sample: 20 of the 50 validation examples and 30 of the 50 test examples.",
+        ),
+        ({"examples": [{"": [64, 900], "val_": [50, 50]}]}, None),
+        ({"half_precision": [{"params": "bfloat16"}]}, "updated a float32 master copy"),
+        ({"half_precision": [{"loss": "float16"}]}, "(float16), so its values lie on a coarse"),
+    ],
+)
+def test_a_sample_or_half_precision_is_mentioned(attrs, said):
+    race = ending_in({"a": Space()}, [[1]], attrs=attrs)
+    assert len(repr(race).splitlines()) == 4 + bool(said)
+    assert not said or (said in repr(race) and said in race._repr_html_())
