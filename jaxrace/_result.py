@@ -228,7 +228,7 @@ def load(path: storage.PathLike) -> Result:
     """Read a result that `Result.save` wrote. The file holds no code, and none is run.
 
     Raises:
-        ValueError: If the file is truncated, is not a result, or comes from a newer jaxrace.
+        ValueError: If the file is damaged, is not a result, or comes from a newer jaxrace.
     """
     data, landscapes = storage.load(path)
     result = Result(data)

@@ -24,7 +24,7 @@ import xarray as xr
 
 from jaxrace._results import storage
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _NAME = re.compile(r"jaxrace-([0-9a-f]{16})\.")
 _ARRAYS = "jaxrace_arrays"
@@ -50,7 +50,7 @@ class Folder:
 
     def stored_settings(self) -> Any:
         """What was given to `claim`, or None if this race has not been here or that is damaged."""
-        return self._manifest(self._id).get("settings")
+        return _manifest(self.path, self._id).get("settings")
 
     def claim(self, settings: Any) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -73,7 +73,7 @@ class Folder:
 
     def write(self, name: str, **arrays: Any) -> None:
         contents = io.BytesIO()
-        np.savez(contents, allow_pickle=False, name=self._file(name).name, **arrays)
+        np.savez(contents, name=self._file(name).name, **arrays)
         self._write(f"{name}.npz", contents.getvalue())
 
     def read(self, name: str) -> dict[str, np.ndarray] | None:
@@ -118,15 +118,21 @@ class Folder:
 
     def publish(self, data: xr.Dataset, names: list[str]) -> None:
         """Make the spilled arrays, which are these variables in order, open with `load`."""
+        arrays: list[Any] = []
         try:
-            for number, (path, mapped) in enumerate(self._spilled):
+            for name, (path, mapped) in zip(names, self._spilled, strict=True):
+                if name not in data:  # A variable with nothing to say is left out of a result.
+                    path.unlink()
+                    continue
                 mapped.flush()
-                path.replace(self._file(f"{number}.npy"))
+                with path.open("rb") as file:
+                    checksum = storage.checksum(file)
+                path.replace(self._file(f"{len(arrays)}.npy"))
+                arrays.append((name, data[name].dims, data[name].attrs, checksum))
         except FileNotFoundError:  # A later process has taken over, and will publish its own.
             return
         self.release_memory()
-        arrays = [(name, data[name].dims, data[name].attrs) for name in names]
-        labels = data.drop_vars(names).assign(loss=0.0, diverged_at=0)
+        labels = data.drop_vars(names, errors="ignore").assign(loss=0.0, diverged_at=0)
         storage.save(self._file("labels"), labels.assign_attrs({_ARRAYS: json.dumps(arrays)}), {})
 
     def _write(self, suffix: str, contents: bytes) -> None:
@@ -147,11 +153,11 @@ class Folder:
             ) from error
 
     def _refuse_others(self) -> None:
-        names = os.listdir(self.path) if self.path.is_dir() else []
-        others = {found[1] for name in names if (found := _NAME.match(name))} - {self._id}
+        _refuse_format_1(self.path)
+        others = _races(self.path) - {self._id}
         if not others:
             return
-        manifest = self._manifest(min(others))
+        manifest = _manifest(self.path, min(others))
         theirs = manifest.get("identity", self._identity)
         differing = [part for part, value in self._identity.items() if theirs.get(part) != value]
         reason = f" (it differs in {' and '.join(differing)})" if differing else ""
@@ -162,13 +168,6 @@ class Folder:
             "choose another folder, or delete that one."
         )
 
-    def _manifest(self, race: str) -> dict[str, Any]:
-        with contextlib.suppress(*_DAMAGE, AttributeError, TypeError):
-            contents = json.loads((self.path / f"jaxrace-{race}.json").read_bytes())
-            if contents.pop("check") == _check(contents):
-                return contents
-        return {}
-
     def _file(self, suffix: str) -> Path:
         return self.path / f"jaxrace-{self._id}.{suffix}"
 
@@ -177,24 +176,62 @@ class Folder:
 
 
 def load(folder: storage.PathLike) -> xr.Dataset:
-    """The result that was published in a folder, read from disk only as it is used."""
-    labels = next(Path(folder).expanduser().glob("jaxrace-*.labels"), None)
-    if labels is None:
+    """The result that was published in a folder: checked, and then read only as it is used."""
+    folder = Path(folder).expanduser()
+    if (labels := _labels(folder)) is None:
+        _refuse_format_1(folder)
         raise IsADirectoryError(
             f"{folder} is a folder with no finished result too large for memory. Name a saved "
             "file; or, for a checkpoint, call race again with the same arguments."
         )
     data, _ = storage.load(labels)
     variables = {}
-    for number, (name, dims, attrs) in enumerate(json.loads(data.attrs.pop(_ARRAYS))):
+    # Format 1 lists no checksum.
+    for number, (name, dims, attrs, *checksum) in enumerate(json.loads(data.attrs.pop(_ARRAYS))):
+        path = labels.with_suffix(f".{number}.npy")
         try:
-            array = np.load(labels.with_suffix(f".{number}.npy"), "r", allow_pickle=False)
+            with path.open("rb") as file:
+                if checksum and checksum != [storage.checksum(file)]:
+                    raise ValueError(f"{path.name} does not match its checksum.")
+            array = np.load(path, "r", allow_pickle=False)
         except _DAMAGE as error:
             raise ValueError(f"{folder} is damaged: call race again to mend it. {error}") from error
         variables[name] = xr.Variable(
             dims, np.asarray(array if "problem" in dims else array[0]), attrs
         )
-    return data.drop_vars(list(data.data_vars)).assign(variables)
+    return data.drop_vars(variables, errors="ignore").assign(variables)
+
+
+def _labels(folder: Path) -> Path | None:
+    return next(folder.glob("jaxrace-*.labels"), None)
+
+
+def _races(folder: Path) -> set[str]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    return {found[1] for name in names if (found := _NAME.match(name))}
+
+
+def _manifest(folder: Path, race: str) -> dict[str, Any]:
+    with contextlib.suppress(*_DAMAGE, AttributeError, TypeError):
+        contents = json.loads((folder / f"jaxrace-{race}.json").read_bytes())
+        if contents.pop("check") == _check(contents):
+            return contents
+    return {}
+
+
+def _refuse_format_1(folder: Path) -> None:
+    if not any(_manifest(folder, race).get("format") == 1 for race in _races(folder)):
+        return
+    if _labels(folder):
+        raise ValueError(
+            f"{folder} holds a finished result of jaxrace 0.1.0. It was left alone: open it with "
+            "jaxrace.load, or choose another folder to race again."
+        )
+    raise ValueError(
+        f"{folder} holds a checkpoint of jaxrace 0.1.0, which this release cannot resume. It was "
+        "left alone: finish it with jaxrace 0.1.0 and save the result, or start again in another "
+        "folder."
+    )
 
 
 def _check(contents: Any) -> str:

@@ -12,7 +12,7 @@ from jaxrace._results.leaves import Leaves
 from jaxrace._results.space import Space
 from jaxrace._results.values import is_storable_text, label, to_python
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMAT_ATTRIBUTE = "jaxrace_format"
 
 _RUN = ("problem", "config", "seed")

@@ -1,6 +1,7 @@
-"""Result files: netCDF-4, written whole or not at all."""
+"""Result files: netCDF-4 and then a checksum, written whole or not at all."""
 
 import contextlib
+import hashlib
 import io
 import json
 import os
@@ -26,22 +27,25 @@ _STUDY = "jaxrace_study"
 _LANDSCAPE_DIMS = {"x": "x", "y": "y", "loss": ("y", "x"), "minima": ("minimum", "coordinate")}
 # HDF5 handles strings one at a time, so longer text variables are stored as codes into a list.
 _MOST_STRINGS = 10_000
+# A file ends with one of these marks and the SHA-256 of all before it. HDF5 ignores what follows
+# its own data, and may crash or hang on damage, so the bytes are checked before it sees them.
+_RESULT_MARK, _STUDY_MARK = b"\njaxrace result sha256 ", b"\njaxrace study sha256  "
+_CHECKSUM_BYTES = 64
+_CHUNK_BYTES = 1 << 20
 
 
 def save(path: PathLike, data: xr.Dataset, landscapes: Mapping[int, Landscape]) -> None:
     """Write a result, with the landscapes of its problems by position."""
     encoded = _convert(data, _escape, _pack)
-    encoded.attrs = {**storable_attrs(data.attrs), _LANDSCAPES: json.dumps(list(landscapes))}
-    # HDF5 crashes the process if a write fails under it, as on a full disk, so it writes to memory.
-    image = io.BytesIO()
-    encoded.to_netcdf(image, engine="h5netcdf")
+    encoded.attrs = {**_current(data.attrs), _LANDSCAPES: json.dumps(list(landscapes))}
+    groups: dict[str | None, xr.Dataset] = {None: encoded}
     for problem, landscape in landscapes.items():
         arrays = {
             name: (_LANDSCAPE_DIMS[name], np.asarray(array))
             for name, array in landscape._asdict().items()
         }
-        xr.Dataset(arrays).to_netcdf(image, "a", engine="h5netcdf", group=_group(problem))
-    write_atomically(path, image.getvalue())
+        groups[_group(problem)] = xr.Dataset(arrays)
+    _write(path, groups, _RESULT_MARK)
 
 
 def load(path: PathLike) -> tuple[xr.Dataset, dict[int, Landscape]]:
@@ -59,7 +63,7 @@ def load(path: PathLike) -> tuple[xr.Dataset, dict[int, Landscape]]:
             }
     if not {"loss", "diverged_at", "entry"} <= set(data.variables) or "entries" not in attrs:
         raise ValueError(f"{path} is damaged: parts that every jaxrace result has are missing.")
-    data.attrs = storable_attrs({name: attrs[name] for name in attrs if name != "coordinates"})
+    data.attrs = _current({name: attrs[name] for name in attrs if name != "coordinates"})
     return data, landscapes
 
 
@@ -68,26 +72,25 @@ def save_study(
 ) -> None:
     """Write the Datasets of a tuning, a comparison or a suite, each as a numbered group."""
     contents = json.dumps({"kind": kind, "parts": len(parts), "names": list(names)})
-    image = io.BytesIO()
-    root = xr.Dataset(attrs={FORMAT_ATTRIBUTE: FORMAT_VERSION, _STUDY: contents})
-    root.to_netcdf(image, engine="h5netcdf")
+    groups: dict[str | None, xr.Dataset] = {None: xr.Dataset(attrs=_current({_STUDY: contents}))}
     for number, part in enumerate(parts):
-        encoded = _convert(part, _escape, _pack).assign_attrs(storable_attrs(part.attrs))
-        encoded.to_netcdf(image, "a", engine="h5netcdf", group=str(number))
-    write_atomically(path, image.getvalue())
+        groups[str(number)] = _convert(part, _escape, _pack).assign_attrs(_current(part.attrs))
+    _write(path, groups, _STUDY_MARK)
 
 
 def load_study(path: PathLike) -> tuple[str, list[xr.Dataset], list[str]] | None:
     """The kind, parts and names that `save_study` wrote; None if the file holds a race."""
     path = Path(path).expanduser()
     with path.open("rb") as file:
+        if _ending(file)[0] == _RESULT_MARK:  # `load` will check it, and once is enough.
+            return None
         attrs = _checked_attrs(path, file)
         if _STUDY not in attrs:
             return None
         with _damage_reported(path):
             contents = json.loads(attrs[_STUDY])
             parts = [
-                _convert(part, unquote, _unpack).assign_attrs(storable_attrs(part.attrs))
+                _convert(part, unquote, _unpack).assign_attrs(_current(part.attrs))
                 for part in (_read(file, str(number)) for number in range(contents["parts"]))
             ]
             return contents["kind"], parts, contents["names"]
@@ -120,6 +123,36 @@ def write_atomically(path: PathLike, contents: bytes) -> None:
     finally:
         temporary.unlink(missing_ok=True)
     _sync_folder(path.parent)
+
+
+def checksum(file: BinaryIO, size: int | None = None) -> str:
+    """The SHA-256 of a file, or of its first `size` bytes, read a little at a time."""
+    size = file.seek(0, os.SEEK_END) if size is None else size
+    file.seek(0)
+    hashed = hashlib.sha256()
+    for start in range(0, size, _CHUNK_BYTES):
+        hashed.update(file.read(min(_CHUNK_BYTES, size - start)))
+    return hashed.hexdigest()
+
+
+def _write(path: PathLike, groups: Mapping[str | None, xr.Dataset], mark: bytes) -> None:
+    import h5netcdf
+
+    # HDF5 crashes the process if a write fails under it, as on a full disk, so it writes to memory.
+    # Older releases of xarray would write netCDF-3 there if `to_netcdf` were asked.
+    image = io.BytesIO()
+    with h5netcdf.File(image, "w") as file:
+        for group, data in groups.items():
+            data.dump_to_store(xr.backends.H5NetCDFStore(file, group, mode="w"))
+    image.seek(0, os.SEEK_END)
+    image.write(mark)
+    image.write(checksum(image).encode())
+    write_atomically(path, image.getvalue())
+
+
+def _current(attrs: Mapping[Any, object]) -> dict[str, Any]:
+    """Format 2 added only optional parts, so a Dataset of format 1 is one of format 2."""
+    return storable_attrs({**attrs, FORMAT_ATTRIBUTE: FORMAT_VERSION})
 
 
 def _sync_folder(folder: Path) -> None:
@@ -156,8 +189,10 @@ def _convert(
 
 
 def _pack(variable: xr.Variable) -> xr.Variable:
-    if variable.dtype != object or variable.size <= _MOST_STRINGS:
+    if variable.dtype != object:
         return variable
+    if variable.size <= _MOST_STRINGS:  # Older xarray cannot write objects under pandas 3.
+        return xr.Variable(variable.dims, variable.values.astype(str), variable.attrs)
     codes, labels = pd.factorize(variable.values)
     return xr.Variable(variable.dims, codes.astype(np.int32), {"labels": json.dumps(list(labels))})
 
@@ -177,19 +212,33 @@ def _read(file: BinaryIO, group: str | None = None) -> xr.Dataset:
     return xr.load_dataset(file, engine="h5netcdf", group=group, decode_timedelta=False)
 
 
+def _ending(file: BinaryIO) -> tuple[bytes, bytes]:
+    """The bytes in the places of the mark and the checksum."""
+    file.seek(max(0, file.seek(0, os.SEEK_END) - len(_RESULT_MARK) - _CHECKSUM_BYTES))
+    return file.read(len(_RESULT_MARK)), file.read()
+
+
 def _checked_attrs(path: Path, file: BinaryIO) -> dict[str, Any]:
+    import h5netcdf
+    import h5py
+
+    mark, stored = _ending(file)
+    is_marked = mark in (_RESULT_MARK, _STUDY_MARK)
+    if is_marked and checksum(file, file.tell() - len(stored)).encode() != stored:
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum.")
+    file.seek(0)
     if not _HDF5_SIGNATURE.startswith(file.read(len(_HDF5_SIGNATURE))):
         raise _foreign(path)
-    with _damage_reported(path):
-        attrs = _read_attrs(file)
-    _check_version(path, attrs.get(FORMAT_ATTRIBUTE))
-    return attrs
-
-
-def _read_attrs(file: BinaryIO) -> dict[str, Any]:
-    import h5netcdf
-
-    with h5netcdf.File(file, "r") as opened:
+    # The file may be a damaged one that lost its mark, so read no more than this number yet.
+    with _damage_reported(path), h5py.File(file, "r") as opened:
+        version = np.squeeze(opened.attrs.get(FORMAT_ATTRIBUTE))[()]
+    _check_version(path, version)
+    if version != 1 and not is_marked:
+        raise ValueError(
+            f"{path} is truncated or damaged, or another program rewrote it: it does not end with "
+            "its checksum. xarray.open_dataset may still read it, unchecked."
+        )
+    with _damage_reported(path), h5netcdf.File(file, "r") as opened:
         return dict(opened.attrs)
 
 
@@ -197,7 +246,7 @@ def _read_attrs(file: BinaryIO) -> dict[str, Any]:
 def _damage_reported(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, KeyError, IndexError, RuntimeError, TypeError, ValueError) as error:
+    except (OSError, LookupError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is truncated or damaged, and cannot be read: {error}") from error
 
 

@@ -190,6 +190,23 @@ def test_a_result_larger_than_memory_stays_in_the_folder(tmp_path):
     )
 
 
+def test_a_flipped_bit_in_a_finished_folder_is_refused_and_a_race_mends_it(tmp_path):
+    options = {"record": "all", "seeds": 16, "memory": "1MB", "checkpoint": tmp_path}
+    expected, rng = sweep_race(**options).data.copy(deep=True), np.random.default_rng(0)
+    for path in sorted([*tmp_path.glob("*.npy"), *tmp_path.glob("*.labels")]):
+        whole = path.read_bytes()
+        for place in [0, 20, *rng.integers(len(whole), size=8), -1]:
+            damaged = bytearray(whole)
+            damaged[place] ^= 1 << rng.integers(8)
+            path.write_bytes(damaged)
+            with pytest.raises(ValueError, match="damaged"):
+                jaxrace.load(tmp_path)
+        path.write_bytes(whole)
+    next(tmp_path.glob("*.0.npy")).write_bytes(b"")
+    sweep_race(**options)
+    xr.testing.assert_identical(jaxrace.load(tmp_path).data, expected)
+
+
 def test_ctrl_c_leaves_the_finished_runs_as_a_result(calls):
     whole, total = sweep_race(seeds=64, rates=60, keep="none"), len(calls)
     part = stop_after(calls, int(0.8 * total), seeds=64, rates=60, keep="none").result

@@ -12,6 +12,7 @@ import pytest
 import xarray as xr
 from results.made_up import Source, curve_to, descent, ending_in, swept
 
+import jaxrace
 from jaxrace._result import load
 from jaxrace._results import storage
 from jaxrace._results.space import Space, check_names
@@ -146,12 +147,13 @@ def test_runs_are_saved_even_if_the_landscape_cannot_be_sampled(path):
         reloaded(descent([0.01], source=Broken()), path)
 
 
-def test_xarray_alone_reads_the_file_and_writes_the_data(path):
+def test_xarray_alone_reads_the_file_but_cannot_vouch_for_one(path):
     race = descent([0.01, 0.02])
     race.save(path)
     xr.testing.assert_equal(xr.load_dataset(path, engine="h5netcdf"), race.data)
-    race.data.to_netcdf(path, engine="h5netcdf")
-    xr.testing.assert_identical(load(path).data, race.data)
+    race.data.drop_vars("entry").to_netcdf(path, engine="h5netcdf")
+    with pytest.raises(ValueError, match="another program rewrote it"):
+        load(path)
 
 
 def test_format_1_still_opens():
@@ -172,6 +174,28 @@ def test_a_truncated_file_is_refused(share, path):
         load(path)
 
 
+@pytest.mark.parametrize("name", ["made_up.nc", "tuning.nc", "comparison.nc", "suite.nc"])
+def test_any_flipped_bit_is_refused(name, path):
+    jaxrace.load(Path(__file__).with_name("format_1") / name).save(path)
+    whole, rng = path.read_bytes(), np.random.default_rng(0)
+    for place in [*range(64), *rng.integers(len(whole), size=400), *range(-100, 0)]:
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << rng.integers(8)
+        path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="damaged"):
+            jaxrace.load(path)
+
+
+def test_a_file_whose_end_was_wiped_is_refused(path):
+    descent([0.01]).save(path)
+    whole = path.read_bytes()
+    for kept in [*range(8, len(whole) - 87, 499), len(whole) - 87, len(whole) - 1]:
+        for rest in (b"", bytes(len(whole) - kept)):
+            path.write_bytes(whole[:kept] + rest)
+            with pytest.raises(ValueError, match="damaged"):
+                load(path)
+
+
 def test_foreign_files_are_refused(path):
     def hdf5():
         with h5py.File(path, "w") as file:
@@ -189,8 +213,8 @@ def test_foreign_files_are_refused(path):
 def test_a_newer_file_is_refused(path):
     descent([0.01]).save(path)
     with h5py.File(path, "a") as file:
-        file.attrs["jaxrace_format"] = 2
-    with pytest.raises(ValueError, match=r"newer jaxrace, in format 2.*Upgrade"):
+        file.attrs["jaxrace_format"] = 3
+    with pytest.raises(ValueError, match=r"newer jaxrace, in format 3.*Upgrade"):
         load(path)
 
 
