@@ -1,5 +1,7 @@
 """The values that one argument of a sweep takes."""
 
+import itertools
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +9,14 @@ import numpy as np
 
 from jaxrace._arguments import as_float64, as_real, finite_number, whole_number
 
-# Numbers are one float64 or int64 array with a row for each value. Anything else is a tuple.
+# Floats are one float64 array with a row for each value, and ints one int64 array. Anything else is
+# a tuple, as is a mix of the two, so that each keeps its type.
 Values = np.ndarray | tuple[Any, ...]
+
+# Five times the ten million runs of the largest benchmark.
+MOST_VALUES = 50_000_000
+# An iterator's size is learned only by drawing from it, and it may never end.
+_MOST_DRAWN = 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +33,15 @@ def axis(values: Any) -> Axis:
     """Sweep over the items of `values`, whatever they are: tuples, or the rows of an array."""
     if isinstance(values, str | set | frozenset) or not np.iterable(values):
         raise TypeError(f"axis takes a list or an array of values, not {values!r}.")
-    return Axis(values if hasattr(values, "ndim") else list(values))
+    if isinstance(values, Sized):
+        _check_length("An axis", values)
+        return Axis(values if hasattr(values, "ndim") or type(values) is range else list(values))
+    drawn = list(itertools.islice(values, _MOST_DRAWN + 1))
+    if len(drawn) > _MOST_DRAWN:
+        raise ValueError(
+            f"axis takes at most {_MOST_DRAWN:,} values from an iterator. Pass a list or an array."
+        )
+    return Axis(drawn)
 
 
 def fixed(value: Any) -> Fixed:
@@ -36,7 +52,7 @@ def fixed(value: Any) -> Fixed:
 def grid(lo: float, hi: float, n: int) -> np.ndarray:
     """`n` evenly spaced values from `lo` to `hi`, both included."""
     ends = finite_number("lo", lo), finite_number("hi", hi)
-    values = np.linspace(*ends, whole_number("n, the size of a grid,", n))
+    values = np.linspace(*ends, axis_size("n, the size of a grid,", n))
     return _tidy(values, np.abs(values).max(), *ends)
 
 
@@ -45,8 +61,25 @@ def log_grid(lo: float, hi: float, n: int) -> np.ndarray:
     ends = finite_number("lo", lo), finite_number("hi", hi)
     if min(ends) <= 0:
         raise ValueError(f"log_grid needs positive ends, not {lo!r} and {hi!r}.")
-    values = np.geomspace(*ends, whole_number("n, the size of a grid,", n))
+    values = np.geomspace(*ends, axis_size("n, the size of a grid,", n))
     return _tidy(values, values, *ends)
+
+
+def axis_size(name: str, n: Any) -> int:
+    """`n` as the number of values on an axis, checked before any is made."""
+    if (size := whole_number(name, n)) > MOST_VALUES:
+        raise ValueError(
+            f"{name} is {size:,}, and an axis holds at most {MOST_VALUES:,} values. Use fewer."
+        )
+    return size
+
+
+def _check_length(name: str, values: Sized) -> None:
+    # `len` overflows on a long enough range.
+    if values[MOST_VALUES:] if isinstance(values, range) else len(values) > MOST_VALUES:
+        raise ValueError(
+            f"{name} has more than the {MOST_VALUES:,} values that an axis holds. Use fewer."
+        )
 
 
 def _tidy(values: np.ndarray, size: np.ndarray, lo: float, hi: float) -> np.ndarray:
@@ -60,6 +93,7 @@ def _tidy(values: np.ndarray, size: np.ndarray, lo: float, hi: float) -> np.ndar
 
 def as_values(name: str, given: Any, rows_are_points: bool) -> Values:
     """The values of an axis in their stored form, refusing an empty axis or a NaN."""
+    _check_length(f"The grid of {name}", given)
     if len(given) == 0:
         raise ValueError(f"The grid of {name} is empty. Give it at least one value.")
     values = _as_numbers(given, rows_are_points)
@@ -76,17 +110,18 @@ def as_values(name: str, given: Any, rows_are_points: bool) -> Values:
 def _as_numbers(given: Any, rows_are_points: bool) -> np.ndarray | None:
     if not hasattr(given, "ndim"):
         kinds = set(map(type, given))
-        if kinds == {int, float} and all(type(x) is int or np.isinf(x) for x in given):
-            return None  # Counts, with infinity for "no limit", must stay ints.
         if not kinds <= {int, float}:
             given = [_as_python(item) for item in given]
-            are_numbers = all(as_real(item) is not None for item in given)
+            kinds = {type(as_real(item)) for item in given}
+        if type(None) in kinds:
             are_arrays = rows_are_points or all(hasattr(item, "ndim") for item in given)
-            if not (are_numbers or (are_arrays and len(set(map(np.shape, given))) == 1)):
+            if not (are_arrays and len(set(map(np.shape, given))) == 1):
                 return None
+        elif int in kinds and len(kinds) > 1:
+            return None
     array = np.asarray(given)
     if array.dtype.kind in "iu":
-        return array.astype(np.int64)
+        return array.astype(np.int64) if array.max(initial=0) < 2**63 else None
     return as_float64(array) if array.dtype.kind in "fV" else None
 
 

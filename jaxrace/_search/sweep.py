@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxrace._arguments import is_list, name_of, suggestion, whole_number
-from jaxrace._search.axes import Axis, Fixed, Values, as_values
+from jaxrace._search.axes import Axis, Fixed, Values, as_values, axis_size
 from jaxrace._search.distributions import Distribution, draw
 
 # One value of these is itself a list, so a bare list could be one value or many.
-LIST_VALUED = {"start", "split", "minimum", "bounds"}
+LIST_VALUED = {"start", "split", "minimum", "bounds", "plot_bounds"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,7 +65,8 @@ class Sweep:
                 "This sweep has nothing to sample. Give an argument as uniform(lo, hi) or "
                 "log_uniform(lo, hi), or race the grid as it is."
             )
-        points = draw(undrawn, whole_number("n", n), whole_number("seed", seed, least=0))
+        size = axis_size("n, the size of a sample,", n)
+        points = draw(undrawn, size, whole_number("seed", seed, least=0))
         axes = (points if axis.keys() == undrawn.keys() else axis for axis in self.axes)
         return replace(self, axes=tuple(axes))
 
