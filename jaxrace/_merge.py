@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +18,8 @@ from jaxrace._results.union import Share, unite
 from jaxrace._results.values import label
 
 _KEPT = {"params": "path", "final_params": "final"}
+# A result stores these only if it has something to say.
+_OPTIONAL = "overflowed", "gradient_evaluations", "evaluations_to_target"
 
 
 class _Placement(NamedTuple):
@@ -51,7 +52,11 @@ def merge(*results: Result | Iterable[Result]) -> Result:
     parts = _as_results(results)
     datasets = [part.data for part in parts]
     shares = [_shares(part) for part in parts]
-    _refuse_differences(datasets, shares)
+    known = [
+        {name: comparable.entry_of(data, name, share.space) for name, share in each.items()}
+        for data, each in zip(datasets, shares, strict=True)
+    ]
+    _refuse_differences(datasets, known)
     entries, configs = _unite_entries(datasets, shares)
     check_names(entries, None, ())
 
@@ -72,8 +77,7 @@ def merge(*results: Result | Iterable[Result]) -> Result:
         for name in _common_variables(datasets)
     }
     problems = {k: v for k, v in datasets[0].coords.variables.items() if "problem" in v.dims}
-    digests = json.dumps(_entry_digests(datasets, shares, entries))
-    attrs = _attrs(datasets, variables) | {"entries": description, "entry_digests": digests}
+    attrs = _attrs(datasets, variables) | {"entries": description} | _entry_hashes(known, entries)
     data = xr.Dataset(variables, {**problems, **coords}, schema.storable_attrs(attrs))
 
     sources = [part._source for part in parts]
@@ -140,27 +144,22 @@ def _shares(result: Result) -> dict[str, Share]:
 
 
 def _refuse_differences(
-    datasets: Sequence[xr.Dataset], shares: Sequence[Mapping[str, Share]]
+    datasets: Sequence[xr.Dataset], known: Sequence[Mapping[str, comparable.Entry]]
 ) -> None:
-    unchecked = {}
+    is_unchecked = False
     for i, j in itertools.combinations(range(len(datasets)), 2):
         a, b = datasets[i], datasets[j]
-        is_hashed = all("problem_digest" in data.attrs for data in (a, b))
-        if not is_hashed:
-            unchecked["the problem"] = True
-        difference = comparable.race_difference(a, b) if i == 0 or not is_hashed else None
-        for entry in filter(shares[j].__contains__, shares[i]):
-            spaces = shares[i][entry].space, shares[j][entry].space
-            difference = difference or comparable.entry_difference(entry, a, b, spaces)
-            if not comparable.can_check(entry, a, b, spaces):
-                unchecked[repr(entry)] = True
+        is_unchecked |= not comparable.can_check_problem(a, b)
+        difference = comparable.race_difference(a, b) if i == 0 or is_unchecked else None
+        for name in filter(known[j].__contains__, known[i]):
+            entries = known[i][name], known[j][name]
+            difference = difference or comparable.entry_difference(name, entries, a, b)
         if difference:
             raise ValueError(f"Results {i + 1} and {j + 1} cannot be merged: {difference}.")
-    if unchecked:
+    if is_unchecked:
         warnings.warn(
-            f"Cannot check that the results share the mathematics of {' and '.join(unchecked)}, "
-            "as happens with a callback, or with swept arguments written in another order. "
-            "Merging them on trust.",
+            "Cannot check that the results share one problem, since it calls Python code that "
+            "has no fingerprint. Its name and first losses agree, so they are merged on trust.",
             stacklevel=3,
         )
 
@@ -211,11 +210,7 @@ def _shown(value: Any) -> str:
 
 def _common_variables(datasets: Sequence[xr.Dataset]) -> list[str]:
     names = dict.fromkeys(str(name) for data in datasets for name in data.data_vars)
-    common = [
-        name
-        for name in names
-        if name == "gradient_evaluations" or all(name in data for data in datasets)
-    ]
+    common = [name for name in names if name in _OPTIONAL or all(name in d for d in datasets)]
     all_kept = all(_KEPT.keys() & data.data_vars.keys() for data in datasets)
     return [*common, "final_params"] if all_kept and not _KEPT.keys() & common else common
 
@@ -230,7 +225,15 @@ def _variable(data: xr.Dataset, name: str, steps: np.ndarray) -> xr.Variable:
     if name == "final_params":
         return data.variables["params"].isel(step=-1)
     diverged_at = data.variables["diverged_at"]
-    return xr.Variable(diverged_at.dims, np.where(diverged_at < 0, steps[-1], np.inf))
+    if name == "overflowed":
+        return xr.zeros_like(diverged_at, bool)
+    one_a_step = xr.Variable(diverged_at.dims, np.where(diverged_at < 0, steps[-1], np.inf))
+    if name == "gradient_evaluations":
+        return one_a_step
+    # Format 1 did not count a line search's work up to the target.
+    arrivals = data.variables["steps_to_target"]
+    is_plain = data.variables.get("gradient_evaluations", one_a_step) == one_a_step
+    return arrivals.where(is_plain | np.isinf(arrivals))
 
 
 def _join(
@@ -254,24 +257,25 @@ def _attrs(datasets: Sequence[xr.Dataset], variables: Mapping[str, xr.Variable])
     attrs["keep"] = next((keep for name, keep in _KEPT.items() if name in variables), "none")
     if attrs["keep"] == "none":
         attrs["leaves"] = None
-    if not all("problem_digest" in data.attrs for data in datasets):
-        attrs["problem_digest"] = None
+    for name in ("problem_digest", "problem_fingerprint"):
+        if not all(name in data.attrs for data in datasets):
+            attrs[name] = None
+    for name in ("examples", "half_precision"):  # Format 1 lacks them.
+        attrs[name] = next((data.attrs[name] for data in datasets if name in data.attrs), None)
     return attrs
 
 
-def _entry_digests(
-    datasets: Sequence[xr.Dataset],
-    shares: Sequence[Mapping[str, Share]],
-    entries: Mapping[str, Space],
-) -> dict[str, list[str]]:
-    hashes, digests = [comparable.entry_digests(data) for data in datasets], {}
-    for entry, space in entries.items():
-        # A hash taken with other arguments swept would match no sweep like the merged one.
-        held = [
-            hashed.get(entry, [])
-            for hashed, each in zip(hashes, shares, strict=True)
-            if entry in each and each[entry].space.swept == space.swept
-        ]
-        if held and all(held):
-            digests[entry] = list(dict.fromkeys(itertools.chain(*held)))
-    return digests
+def _entry_hashes(
+    known: Sequence[Mapping[str, comparable.Entry]], entries: Mapping[str, Space]
+) -> dict[str, Any]:
+    """The attributes by which a later merge knows each entry, as far as they still hold."""
+    digests, fingerprints = {}, {}
+    for name, space in entries.items():
+        held = [each[name] for each in known if name in each]
+        merged = held[0]._replace(space=space)
+        if all(comparable.trace_alike(merged, entry) for entry in held):
+            digests[name] = merged.digests
+        if all(comparable.have_one_factory(*pair) for pair in itertools.combinations(held, 2)):
+            objects = {key: code for entry in held for key, code in entry.objects.items()}
+            fingerprints[name] = {"factory": merged.factory, "objects": objects}
+    return {"entry_digests": digests, "entry_fingerprints": fingerprints}

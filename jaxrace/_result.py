@@ -52,8 +52,8 @@ class Result:
         entries: Mapping[str, Space] | None = None,
         source: Source | None = None,
     ) -> None:
-        self.data = data
-        self._entries = entries
+        self.data = reshape.as_of_last_step(data)
+        self._entries = entries and {name: space.snapshot() for name, space in entries.items()}
         self._source = source
         self._landscapes: dict[int, Landscape | None] = {}
 
@@ -72,8 +72,9 @@ class Result:
         it, so that a large sweep gains nothing from luck. The `note` column says which applies.
 
         Args:
-            metric: What to rank by: any metric but a `test_` one, or `"steps_to_target"`. By
-                default the final `val_loss` where there is one, else the final `loss`.
+            metric: What to rank by: any metric but a `test_` one, `"steps_to_target"` or
+                `"evaluations_to_target"`. By default the final `val_loss` where there is one, else
+                the final `loss`.
             problem: One problem. Otherwise a race of several is indexed by problem and entry.
         """
         return stats.leaderboard(self.data, metric, problem=problem)
@@ -179,14 +180,17 @@ class Result:
 
     def save(self, path: storage.PathLike) -> None:
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
-        landscapes = {}
-        for problem in self._problems_to_draw():
-            try:
-                if (landscape := self._landscape(problem)) is not None:
-                    landscapes[problem] = landscape
-            except Exception as error:  # The user's function must not cost them their runs.
-                warnings.warn(f"Saving without contours for plots: {error}", stacklevel=2)
-        storage.save(path, self.data, landscapes)
+        storage.save(path, self.data, self._landscapes_to_keep())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle or a deep copy holds what a file would: no user's code, and no device memory."""
+        landscapes = self._landscapes_to_keep()
+        return {**vars(self), "_entries": None, "_source": None, "_landscapes": landscapes}
+
+    def __copy__(self) -> "Result":
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
 
     def __repr__(self) -> str:
         return display.as_text(self.data, *self._summary())
@@ -212,6 +216,16 @@ class Result:
             frame = functools.partial(_window.choose, self.data, problem)
             self._landscapes[problem] = self._source.landscape(problem, frame)
         return self._landscapes.get(problem)
+
+    def _landscapes_to_keep(self) -> dict[int, Landscape]:
+        landscapes = {}
+        for problem in self._problems_to_draw():
+            try:
+                if (landscape := self._landscape(problem)) is not None:
+                    landscapes[problem] = landscape
+            except Exception as error:  # The user's function must not cost them their runs.
+                warnings.warn(f"Going on without contours for plots: {error}", stacklevel=3)
+        return landscapes
 
     def _problems_to_draw(self) -> list[int]:
         """The problems whose landscapes the pictures of a loaded result may ask for."""

@@ -14,6 +14,7 @@ from jaxrace._engine.execute import Execution
 from jaxrace._race.setup import Setup
 from jaxrace._race.source import Source
 from jaxrace._result import Result
+from jaxrace._results import fingerprint
 from jaxrace._results.schema import build_dataset
 
 
@@ -55,7 +56,8 @@ def label(
             "fallbacks": execution.fallbacks() or None,
             "device": settings.device.device_kind,
             "dtype": str(arrays["loss"].dtype),
-            "problem_digest": setup.problem_digest(),
+            "problem_digest": (digest := setup.problem_digest()),
+            "problem_fingerprint": None if digest else _problem_fingerprint(setup),
             "entry_digests": setup.entry_digests(),
             "entry_structures": setup.entry_structures(),
             "examples": _distinct(course.examples for course in courses),
@@ -76,6 +78,11 @@ def _is_deterministic(setup: Setup, execution: Execution, losses: np.ndarray) ->
     if any(plan.draws_anything(course, setup.runners(course)) for course in setup.courses):
         return False
     return len(setup.seeds) > 1 and bool((losses == losses[:, :, :1]).all())
+
+
+def _problem_fingerprint(setup: Setup) -> str | None:
+    """What `merge` compares where a callback leaves the problem without a digest."""
+    return fingerprint.fingerprint([course.selection.sweep for course in setup.courses])
 
 
 def _distinct(facts: Iterable[dict[str, Any]]) -> list[dict[str, Any]] | None:

@@ -1,20 +1,38 @@
 """Whether the runs of two results may stand side by side."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from jaxrace._results import lookup
+from jaxrace._results.schema import curve_names, is_from_first_release
 from jaxrace._results.space import Space, Values
-from jaxrace._results.union import identities
-from jaxrace._results.values import is_opaque
+from jaxrace._results.union import identities, opaque_arguments
 
 # Loose enough for two devices, and for a network in bfloat16.
 _SAME_START = 1e-2
-_TRACED = object()
+
+
+class Entry(NamedTuple):
+    """What one result knows of an entry. Whatever it does not know is empty."""
+
+    space: Space
+    digests: list[str]  # of each static group's traced mathematics, in order
+    factory: str | None  # a fingerprint of the code
+    objects: dict[str, str | None]  # those of its schedules and the like
+
+
+def entry_of(data: xr.Dataset, name: str, space: Space) -> Entry:
+    digests = json.loads(data.attrs.get("entry_digests", "{}")).get(name) or []
+    code = json.loads(data.attrs.get("entry_fingerprints", "{}")).get(name, {})
+    objects = code.get("objects", {})
+    # Objects that look alike are numbered, so with some dropped the numbers mean others.
+    is_whole = objects.keys() == opaque_arguments(space).keys()
+    return Entry(
+        space, digests if all(digests) else [], code.get("factory") if is_whole else None, objects
+    )
 
 
 def race_difference(a: xr.Dataset, b: xr.Dataset) -> str | None:
@@ -30,10 +48,15 @@ def race_difference(a: xr.Dataset, b: xr.Dataset) -> str | None:
             return f"they differ in the values of {key!r} along the problem dimension"
     if a.attrs.get("problems") != b.attrs.get("problems"):
         return "their problems were swept with different arguments"
+    if not is_same_problem and (difference := _scoring_difference(a, b)):
+        return difference
     if not is_same_problem and (losses := _different_starts(a, b)):
         return f"their problems differ: one seed's loss starts at {losses[0]:g} and {losses[1]:g}"
     if not is_same_problem and None not in digests:
         return f"their problems differ in function, start, noise, data or batches{_versions(a, b)}"
+    codes = [data.attrs.get("problem_fingerprint") for data in (a, b)]
+    if None not in codes and codes[0] != codes[1]:
+        return "their problems call Python code, and differ in that code or in what it reads"
     if _resolve_targets_differently(a, b):
         return (
             "they looked for the target at different recorded steps. Race both with the same "
@@ -42,58 +65,82 @@ def race_difference(a: xr.Dataset, b: xr.Dataset) -> str | None:
     return None
 
 
+def can_check_problem(a: xr.Dataset, b: xr.Dataset) -> bool:
+    hashes = "problem_digest", "problem_fingerprint"
+    return any(name in a.attrs and name in b.attrs for name in hashes)
+
+
 def entry_difference(
-    entry: str, a: xr.Dataset, b: xr.Dataset, spaces: tuple[Space, Space]
+    name: str, entries: tuple[Entry, Entry], a: xr.Dataset, b: xr.Dataset
 ) -> str | None:
-    """How two entries of one name differ in more than the values of their arguments."""
-    names = [space.names for space in spaces]
-    if set(names[0]) != set(names[1]):
-        listed = [lookup.listing(each) or "none" for each in names]
+    """Why two entries of one name cannot be taken for one factory's, if they cannot."""
+    first, second = entries
+    if set(first.space.names) != set(second.space.names):
+        listed = [lookup.listing(entry.space.names) or "none" for entry in entries]
         return (
-            f"{entry!r} has different arguments: {listed[0]} in one and {listed[1]} in the other. "
+            f"{name!r} has different arguments: {listed[0]} in one and {listed[1]} in the other. "
             "Give both sweeps the same arguments, or the entries different names"
         )
-    forms = [_form(space) for space in spaces]
-    shared = [forms[0][name] & forms[1][name] for name in names[0]]
-    # Different constants make different mathematics, so then the hashes have nothing to say.
-    if not can_check(entry, a, b, spaces) or not all(shared):
+    if trace_alike(first, second):
         return None
-    first, second = (entry_digests(data)[entry] for data in (a, b))
-    hint = ""
-    if any(is_opaque(key) for keys in shared for key in keys):
-        is_same = first == second
-        hint = " Its schedules, or other objects that look alike, must be the same in both."
-    elif all(_are_equal(spaces[0].values(name), spaces[1].values(name)) for name in names[0]):
-        is_same = set(first) == set(second)
+    # Code can read what no fingerprint sees, such as a file, so the traces have the last word.
+    is_same_sweep = first.space.swept == second.space.swept and all(
+        _are_equal(first.space.values(n), second.space.values(n)) for n in first.space.names
+    )
+    if is_same_sweep and first.digests and second.digests:
+        return (
+            f"{name!r} is not the same optimizer in both{_versions(a, b)}. Different optimizers "
+            "need different names"
+        )
+    if have_one_factory(first, second):
+        return None
+    if first.factory and second.factory:
+        reason = "its factories, what they read, or schedules that look alike differ"
     else:
-        is_same = bool(set(first) & set(second))
-        hint = " If a swept number cannot be traced, the sweeps must share one of its values."
-    if is_same:
-        return None
+        reason = "one of them has no fingerprint of its factory, as in a result of jaxrace 0.1.0"
     return (
-        f"{entry!r} is not the same optimizer in both{_versions(a, b)}.{hint} Different "
-        "optimizers need different names"
+        f"{name!r} is not the same optimizer in both, as far as can be shown: its traced "
+        f"mathematics does not match, and {reason}{_versions(a, b)}. Give the entries different "
+        "names, or race them as one sweep"
     )
 
 
-def can_check(entry: str, a: xr.Dataset, b: xr.Dataset, spaces: tuple[Space, Space]) -> bool:
-    """Whether an entry has hashes in both, taken with its swept arguments in one order."""
-    first, second = (space.swept for space in spaces)
-    is_reordered = first != second and set(first) == set(second)
-    return not is_reordered and all(entry in entry_digests(data) for data in (a, b))
+def trace_alike(a: Entry, b: Entry) -> bool:
+    """Whether the mathematics is the same, and only the values of swept numbers may differ."""
+    if not a.digests or a.space.swept != b.space.swept:
+        return False
+    if not all(_are_equal(a.space.values(n), b.space.values(n)) for n in a.space.constants):
+        return False
+    if set(a.digests) == set(b.digests) == {a.digests[0]}:
+        return True
+    # Nothing says which hash is which group's, so the groups must come in the same order.
+    return a.digests == b.digests and _groups(a.space) == _groups(b.space)
 
 
-def entry_digests(data: xr.Dataset) -> dict[str, list[str]]:
-    """The hashes of each entry's mathematics, for those entries that have them."""
-    stored = json.loads(data.attrs.get("entry_digests", "{}"))
-    return {name: list(dict.fromkeys(each)) for name, each in stored.items() if each and all(each)}
+def have_one_factory(a: Entry, b: Entry) -> bool:
+    """Whether the code is the same, so that any arguments may differ."""
+    shared = a.objects.keys() & b.objects.keys()
+    pairs = [(a.factory, b.factory), *((a.objects[key], b.objects[key]) for key in shared)]
+    return all(first is not None and first == second for first, second in pairs)
+
+
+def _scoring_difference(a: xr.Dataset, b: xr.Dataset) -> str | None:
+    examples = [data.attrs.get("examples") for data in (a, b)]
+    are_old = [is_from_first_release(data) for data in (a, b)]
+    if are_old[0] != are_old[1] and (any(examples) or curve_names(a)[1:]):
+        return (
+            "jaxrace 0.1.0 ran one of them, and may have scored a sample of the data where the "
+            "other scored other examples, or all. Race the older one again"
+        )
+    if all(examples) and examples[0] != examples[1]:
+        return "they were scored on different numbers of examples"
+    return None
 
 
 def _facts(data: xr.Dataset) -> dict[str, str]:
     metrics = sorted(
-        f"{name} ({variable.attrs['better']} is better)" if name != "loss" else "loss"
-        for name, variable in data.data_vars.variables.items()
-        if "better" in variable.attrs and "step" in variable.dims
+        f"{name} ({data[name].attrs['better']} is better)" if name != "loss" else "loss"
+        for name in curve_names(data)
     )
     return {
         "the number of problems": str(data.sizes.get("problem", "a single one")),
@@ -105,18 +152,15 @@ def _facts(data: xr.Dataset) -> dict[str, str]:
     }
 
 
-def _form(space: Space) -> Mapping[str, set[Any]]:
-    """What each argument puts into the mathematics: its values, but for swept numbers."""
+def _groups(space: Space) -> list[list[Any]]:
+    """Each swept argument's distinct values in order, with None standing for every number."""
 
-    def keys(name: str) -> set[Any]:
-        values = space.values(name)
-        if name in space.constants:
-            return set(identities(values))
+    def keys(values: Values) -> list[Any]:
         if isinstance(values, np.ndarray):
-            return {_TRACED}
-        return {_TRACED if isinstance(key, float) else key for key in identities(values)}
+            return [None]
+        return list(dict.fromkeys(None if isinstance(k, float) else k for k in identities(values)))
 
-    return {name: keys(name) for name in space.names}
+    return [keys(space.values(name)) for name in space.swept]
 
 
 def _are_equal(a: Values, b: Values) -> bool:

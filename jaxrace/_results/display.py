@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from jaxrace._results.schema import is_from_first_release
+from jaxrace._results.schema import TO_TARGET, curve_names, is_from_first_release
 
 # These classes keep MathJax from reading the text between two dollar signs as a formula.
 NOT_MATH = "tex2jax_ignore mathjax_ignore"
@@ -56,10 +56,7 @@ def remarks(data: xr.Dataset) -> list[str]:
         if samples:
             said.append(f"Scores rest on a sample: {' and '.join(samples)}.")
     # In 0.1.0 only problems on data had any curve but the loss.
-    curves = [
-        x for x in data.data_vars.variables.values() if "better" in x.attrs and "step" in x.dims
-    ]
-    if is_from_first_release(data) and "examples" not in data.attrs and len(curves) > 1:
+    if is_from_first_release(data) and "examples" not in data.attrs and curve_names(data)[1:]:
         said.append("Scores may rest on a sample, whose size jaxrace 0.1.0 did not record.")
     for dtypes in json.loads(data.attrs.get("half_precision", "[]")):
         if "params" in dtypes:
@@ -95,7 +92,7 @@ def _readable(board: pd.DataFrame) -> pd.DataFrame:
     formats: dict[str, Callable[[Any], str]] = {
         "diverged": lambda share: f"{share:.0%}" if share == 0 or share >= 0.01 else "<1%",
         "configurations": "{:,}".format,
-        "steps_to_target": lambda steps: "never" if steps == float("inf") else _count(steps),
+        **dict.fromkeys(TO_TARGET, lambda n: "never" if n == float("inf") else _count(n)),
         "gradient_evaluations": lambda count: "" if count == float("inf") else _count(count),
     }
     columns = {

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from jaxrace._results.schema import TO_TARGET, curve_names
 from jaxrace._results.values import to_python
 
 _LISTED = 12
@@ -62,8 +63,13 @@ def metric_name(data: xr.Dataset, metric: str, *, curve: bool = False) -> str:
     ]
     if metric in names:
         return metric
-    if metric == "steps_to_target" and metric not in data:
-        raise ValueError("This race had no target. Pass `target=` to `race` for steps_to_target.")
+    if metric in TO_TARGET and "steps_to_target" not in data:
+        raise ValueError(f"This race had no target. Pass `target=` to `race` for {metric}.")
+    if metric in TO_TARGET and metric not in data:
+        raise ValueError(
+            f"This result has no {metric}: every entry takes one gradient a step, or jaxrace 0.1.0 "
+            'ran it. Use "steps_to_target".'
+        )
     raise unknown("curve" if curve and metric in data else "metric", metric, names)
 
 
@@ -117,9 +123,7 @@ def one_problem(data: xr.Dataset, problem: str | int | None) -> xr.Dataset:
         return data
     data = data.isel(problem=index)
     return data.drop_vars(
-        name
-        for name, variable in data.data_vars.variables.items()
-        if "better" in variable.attrs and np.isnan(variable[0, 0].values).any()
+        name for name in curve_names(data) if np.isnan(data.variables[name][0, 0].values).any()
     )
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._results import coordinates, lookup
+from jaxrace._results.schema import TO_TARGET
 from jaxrace._results.space import Values, value_dims
 from jaxrace._results.values import distinct_labels, is_number, label, to_python
 
@@ -55,6 +56,18 @@ def grid(data: xr.Dataset, entry: str) -> xr.Dataset:
             coords[key] = unstack(variable)
     variables = {key: unstack(variable) for key, variable in part.data_vars.variables.items()}
     return xr.Dataset(variables, {**coords, "entry": entry}, data.attrs)
+
+
+def as_of_last_step(data: xr.Dataset) -> xr.Dataset:
+    """A selection of earlier steps, without what happened after the last of them."""
+    if "step" not in data or (last := int(data["step"].values.max())) >= data.attrs.get("steps", 0):
+        return data
+    # A total for the whole run says nothing of its first part.
+    data = data.drop_vars("gradient_evaluations", errors="ignore").assign_attrs(steps=last)
+    undone = {"diverged_at": data["diverged_at"].where(data["diverged_at"] <= last, -1)}
+    for name in filter(data.__contains__, TO_TARGET):
+        undone[name] = data[name].where(data["steps_to_target"] <= last, np.inf)
+    return data.assign(undone)
 
 
 def long_table(data: xr.Dataset, steps: int | Iterable[int] | None) -> pd.DataFrame:

@@ -14,6 +14,8 @@ from jaxrace._results.values import is_storable_text, label, to_python
 
 FORMAT_VERSION = 2
 FORMAT_ATTRIBUTE = "jaxrace_format"
+# The metrics that have one value a run, which is inf if it never arrived.
+TO_TARGET = ("steps_to_target", "evaluations_to_target")
 
 _RUN = ("problem", "config", "seed")
 
@@ -33,13 +35,15 @@ def build_dataset(
     seeds: np.ndarray,
     steps: np.ndarray,
     attrs: Mapping[str, object],
+    overflowed: np.ndarray | None = None,
+    evaluations_to_target: np.ndarray | None = None,
 ) -> xr.Dataset:
     """Label the engine's arrays, without copying them.
 
     Every array starts with the axes (problem, config, seed); the first is dropped if `problems`
     is None. Metrics go on with (step), `params` with (step, coordinate) and `final_params` with
     (coordinate). `better` is "higher", "lower" or None for each metric. The names must have
-    passed `check_names`.
+    passed `check_names`. `overflowed` is left out if no run did.
     """
 
     def variable(array: np.ndarray, *dims: str, **attrs: str) -> xr.Variable:
@@ -55,10 +59,14 @@ def build_dataset(
         for name, array in metrics.items()
     }
     variables["diverged_at"] = variable(diverged_at)
+    if overflowed is not None and overflowed.any():
+        variables["overflowed"] = variable(np.asarray(overflowed, bool))
     if steps_to_target is not None:
         variables["steps_to_target"] = variable(steps_to_target, better="lower")
     if gradient_evaluations is not None:
         variables["gradient_evaluations"] = variable(gradient_evaluations)
+    if evaluations_to_target is not None:
+        variables["evaluations_to_target"] = variable(evaluations_to_target, better="lower")
     if params is not None:
         variables["params"] = variable(params, "step", "coordinate")
     if final_params is not None:
@@ -93,6 +101,15 @@ def run_coordinates(
 def is_from_first_release(data: xr.Dataset) -> bool:
     """Whether jaxrace 0.1.0 ran some of these runs. Unlike the format, that survives a `save`."""
     return "0.1.0" in str(data.attrs.get("jaxrace")).split("+")
+
+
+def curve_names(data: xr.Dataset) -> list[str]:
+    """The metrics that are recorded over steps."""
+    return [
+        str(name)
+        for name, variable in data.data_vars.variables.items()
+        if "better" in variable.attrs and "step" in variable.dims
+    ]
 
 
 def storable_attrs(attrs: Mapping[Any, object]) -> dict[str, Any]:

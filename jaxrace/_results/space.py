@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrace._results.values import is_storable_text, to_python
+from jaxrace._results.values import is_storable_text, snapshot, to_python
 
 Values = Sequence[Any] | np.ndarray
 
@@ -20,7 +20,10 @@ _RESERVED = {
         ["problem", "config", "seed", "step", "coordinate", "sample"], "a dimension of the result"
     ),
     **dict.fromkeys(
-        ["entry", "problem_name", "diverged_at", "steps_to_target", "gradient_evaluations"],
+        [
+            *("entry", "problem_name", "diverged_at", "overflowed", "steps_to_target"),
+            *("gradient_evaluations", "evaluations_to_target"),
+        ],
         "a variable of the result",
     ),
     **dict.fromkeys(["params", "final_params"], "the result's kept parameters"),
@@ -73,7 +76,12 @@ class Space:
             for axis, position in zip(self.axes, np.unravel_index(index, self.shape), strict=True)
             for name, values in axis.items()
         }
-        return {name: to_python(value) for name, value in {**swept, **self.constants}.items()}
+        given = {**swept, **self.constants}
+        return {name: snapshot(to_python(value)) for name, value in given.items()}
+
+    def snapshot(self) -> "Space":
+        """The space as it is now, whatever becomes of the user's dicts, lists and arrays."""
+        return Space(snapshot(self.axes), snapshot(self.constants))
 
 
 def label_name(argument: str) -> str:

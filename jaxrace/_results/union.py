@@ -60,6 +60,17 @@ def identities(values: Values) -> list[Any]:
     return found
 
 
+def opaque_arguments(space: Space) -> dict[str, Any]:
+    """The values that a file holds only as labels, by their argument and identity."""
+    return {
+        f"{name} {key}": value
+        for name in space.names
+        if not isinstance(values := space.values(name), np.ndarray)
+        for key, value in zip(identities(values), values, strict=True)
+        if is_opaque(key)
+    }
+
+
 def _distinct_values(shares: Sequence[Share], name: str) -> tuple[Values, np.ndarray]:
     """An argument's distinct values, and the number of its value in every member."""
     given = [share.space.values(name) for share in shares]
@@ -68,7 +79,7 @@ def _distinct_values(shares: Sequence[Share], name: str) -> tuple[Values, np.nda
         [start + _along(share, name) for start, share in zip(starts, shares, strict=False)]
     )
     pool: Values
-    if all(isinstance(v, np.ndarray) and v.shape[1:] == np.shape(given[0])[1:] for v in given):
+    if _are_arrays_alike(given):
         pool = np.concatenate(given)
         keys = _number_rows(list(pool.reshape(len(pool), -1).T))
     else:
@@ -82,13 +93,21 @@ def _distinct_values(shares: Sequence[Share], name: str) -> tuple[Values, np.nda
     kept, firsts = np.unique(keys[candidates], return_index=True)
     values, codes = _take(pool, candidates[firsts]), np.searchsorted(kept, keys[used])
 
-    if isinstance(values, tuple) and len(values) > 1 and all(map(is_number, values)):
+    is_numeric = values.ndim == 1 if isinstance(values, np.ndarray) else all(map(is_number, values))
+    if isinstance(values, tuple) and is_numeric and values[1:] and len(set(map(type, values))) == 1:
         values = np.array(values)
     has_grown = len(values) > len(np.unique(codes[: len(shares[0].members)]))
-    if has_grown and isinstance(values, np.ndarray) and values.ndim == 1:
+    if has_grown and is_numeric:
         order = np.argsort(values)
-        values, codes = values[order], np.argsort(order)[codes]
+        values, codes = _take(values, order), np.argsort(order)[codes]
     return values, codes
+
+
+def _are_arrays_alike(given: Sequence[Values]) -> bool:
+    """Whether these join as one array. Single ints and floats do not, as each keeps its type."""
+    arrays = [values for values in given if isinstance(values, np.ndarray)]
+    forms = {array.shape[1:] or array.dtype.kind for array in arrays}
+    return len(arrays) == len(given) and len(forms) == 1
 
 
 def _along(share: Share, name: str) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Single argument values: as Python objects, as short text, and as JSON."""
 
+import contextlib
+import copy
 import functools
 import json
 import re
@@ -47,6 +49,23 @@ def to_python(value: Any) -> Any:
     """A NumPy or JAX scalar as Python's own; anything else as it is."""
     is_scalar = isinstance(value, np.str_) or (_is_array(value) and value.shape == ())
     return value.item() if is_scalar else value
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of the dicts, lists, sets and NumPy arrays in a value. Other objects are shared."""
+    if isinstance(value, np.ndarray | set | bytearray):
+        return value.copy()
+    if isinstance(value, tuple):
+        items = tuple(map(snapshot, value))
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(value, "_make", tuple)(items)
+    elif isinstance(value, dict | list):
+        with contextlib.suppress(TypeError):  # A frozen subclass refuses to be filled.
+            copied: Any = copy.copy(value)
+            for key in value if isinstance(value, dict) else range(len(value)):
+                copied[key] = snapshot(value[key])
+            return copied
+    return value
 
 
 def is_number(value: Any) -> bool:

@@ -45,4 +45,4 @@ def paint(
     image = np.zeros((len(y) - 1, len(x) - 1, 4))
     image.reshape(-1, 4)[cells[points]] = colours(points)
     ax.pcolormesh(x, y, image, rasterized=True)
-    ax.set(xlim=x[[0, -1]], ylim=y[[0, -1]])
+    ax.set(xlim=across.limits(x), ylim=up.limits(y))

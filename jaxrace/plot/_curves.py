@@ -74,7 +74,7 @@ class Curve:
     def show(self, steps: np.ndarray, values: np.ndarray, axis: Axis) -> None:
         self._line.set_data(steps, axis.drawable(values))
         self._mark.set_data(*np.c_[_end(self._ax, steps, values, axis)].T)
-        self._mark.set(**self._racer.dot() if np.isfinite(values[-1]) else self._racer.cross())
+        self._mark.set(**self._racer.dot() if axis.is_sound(values[-1]) else self._racer.cross())
 
 
 def _draw_band(ax: Axes, racer: Racer, steps: np.ndarray, curves: np.ndarray, axis: Axis) -> None:
@@ -85,6 +85,8 @@ def _draw_band(ax: Axes, racer: Racer, steps: np.ndarray, curves: np.ndarray, ax
 
 def _end(ax: Axes, steps: np.ndarray, curve: np.ndarray, axis: Axis) -> tuple[float, float]:
     """The end of a curve, or else the point at which it last crossed the edge of the picture."""
+    if np.isinf(curve[-1]) and axis.is_sound(curve[-1]):
+        return steps[-1], axis.drawable(curve[-1:])[0]
     visible = np.flatnonzero((curve >= axis.bottom) & (curve <= axis.top))
     after = min(int(visible[-1]) + 1, len(steps) - 1) if len(visible) else 0
     edge = np.clip(curve[after], axis.bottom, axis.top)
@@ -101,7 +103,7 @@ def fit_axis(data: xr.Dataset, metric: str, costs: np.ndarray) -> Axis:
     """A scale and limits for (racer, quantile, step) costs that runaway curves do not stretch."""
     finite, sign = costs[np.isfinite(costs)], choice.sign(data, metric)
     if not len(finite):
-        return Axis("linear", {}, 0, 1)
+        return Axis("linear", {}, 0, 1, sign)
     starts = costs[..., 0][np.isfinite(costs[..., 0])]
     start, best = float(starts.max() if len(starts) else finite.min()), float(finite.min())
     if data[metric].attrs["better"] == "unknown":

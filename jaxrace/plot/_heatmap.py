@@ -35,7 +35,7 @@ def draw(
         across, up = (Ruler(scores.values(racer.name, name)) for name in pairs[racer.name])
         choose = functools.partial(scores.best_in_cells, positions)
         _cells.paint(axes, across, up, choose, functools.partial(palette.colours, positions))
-        if np.isfinite(scores.cost[racer.position]):
+        if scores.cost[racer.position] < np.inf:
             best = np.flatnonzero(positions == racer.position)
             style: Any = racer.dot() | {"markeredgecolor": "white", "markeredgewidth": 1.3}
             axes.plot(across.at[best], up.at[best], linestyle="", clip_on=False, **style)
@@ -53,7 +53,7 @@ def draw(
 
 
 def _best(scores: Scores, racer: Racer) -> str:
-    return f"best: {racer.settings}" if np.isfinite(scores.cost[racer.position]) else ""
+    return f"best: {racer.settings}" if scores.cost[racer.position] < np.inf else ""
 
 
 def _pairs(scores: Scores, x: str | None, y: str | None, is_named: bool) -> dict[str, list[str]]:
@@ -88,7 +88,7 @@ class _Palette:
         self._scores = scores
         costs = scores.cost[positions]
         finite = costs[np.isfinite(costs)]
-        has_gained = len(finite) and finite.min() < scores.start
+        has_gained = costs.min() < scores.start
         # Rounding must not decide whether a run that stood still got worse.
         self._limit = scores.start + 1e-3 * abs(scores.start) if has_gained else np.inf
         self._kinds = np.unique(self._kind(positions))
@@ -96,7 +96,9 @@ class _Palette:
             _norm(finite[finite <= self._limit], scores.sign),
             matplotlib.colormaps["viridis_r" if scores.sign > 0 else "viridis"],
         )
-        self._is_clipped = scores.sign > 0 and bool((finite < self._colours.norm.vmin).any())
+        norm: Any = self._colours.norm
+        best, end = (norm.vmin, "min") if scores.sign > 0 else (-norm.vmax, "max")
+        self._extend = end if costs.min() < best else "neither"
         self._others = {
             1: ("worse than the start", _WORSE),
             2: (scores.shortfall, _UNFINISHED),
@@ -122,7 +124,7 @@ class _Palette:
                 ax=axes,
                 fraction=0.05,
                 pad=0.02,
-                extend="min" if self._is_clipped else "neither",
+                extend=self._extend,
             )
             bar.set_label(self._scores.label, parse_math=False)
             if isinstance(bar.norm, LogNorm):
@@ -140,4 +142,4 @@ def _norm(costs: np.ndarray, sign: int) -> Normalize:
     axis = _scales.fit(costs, worst, sign)
     if axis.scale != "linear":
         return LogNorm(axis.options.get("linthresh", best), worst * (1 + 1e-9))
-    return Normalize(*sorted([sign * best, sign * worst]) if best < worst else axis[2:])
+    return Normalize(*sorted([sign * best, sign * worst]) if best < worst else axis[2:4])

@@ -29,6 +29,9 @@ class Ruler:
             places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
             self._labels, values = list(places), np.array([places[t] for t in texts], float)
         self.at, self.distinct = values, np.unique(values)
+        # An argument with no negative value may have no meaning there, unlike a place in the plane.
+        is_amount = self._labels is None and not is_linear and self.distinct[0] >= 0
+        self._floor = 0 if is_amount else -np.inf
         scales = [("linear", {})] if is_linear else self._candidates()
         self._scale, self._options = min(scales, key=self._unevenness)
         self._transform = _transform(self._scale, self._options)
@@ -48,6 +51,10 @@ class Ruler:
             padded = np.r_[2 * centres[0] - centres[1], centres, 2 * centres[-1] - centres[-2]]
             edges = (padded[:-1] + padded[1:]) / 2
         return self._transform.inverted().transform(edges)
+
+    def limits(self, edges: np.ndarray) -> np.ndarray:
+        """The ends of the axis that shows those cells."""
+        return np.maximum(edges[[0, -1]], self._floor)
 
     def cells(self, edges: np.ndarray) -> np.ndarray:
         """The cell in which each value lies."""

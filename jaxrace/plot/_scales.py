@@ -25,6 +25,7 @@ class Axis(NamedTuple):
     options: dict[str, float]
     bottom: float
     top: float
+    sign: int = 1  # -1 if higher is better
 
     def apply(self, ax: Axes) -> None:
         ax.set_yscale(self.scale, **self.options)
@@ -37,15 +38,22 @@ class Axis(NamedTuple):
         ax.spines[["top", "right"]].set_visible(False)
 
     def drawable(self, values: np.ndarray) -> np.ndarray:
-        """`values` with gaps for infinities, and none so large as to overflow as a pixel."""
+        """`values` with none so large as to overflow as a pixel.
+
+        The worst infinity is a gap, and the best lies along the better edge.
+        """
         reach = 1e6 * (self.top - self.bottom)
         near = np.clip(values.astype(np.float64), self.bottom - reach, self.top + reach)
-        return np.where(np.isfinite(values), near, np.nan)
+        edge = self.bottom if self.sign > 0 else self.top
+        return np.select([np.isfinite(values), self.is_sound(values)], [near, edge], np.nan)
+
+    def is_sound(self, values: np.ndarray) -> np.ndarray:
+        return self.sign * values < np.inf
 
     def shade(self, ax: Axes, x: np.ndarray, curves: np.ndarray, colour: str) -> None:
-        """A band between the first and the last of three curves, where the middle is finite."""
+        """A band between the first and the last of three curves, where the middle is sound."""
         low, high = np.clip(curves[::2], self.bottom, self.top)
-        where: Any = np.isfinite(curves[1])
+        where: Any = self.is_sound(curves[1])
         ax.fill_between(x, low, high, where=where, color=colour, alpha=0.18, linewidth=0)
 
 
@@ -87,7 +95,7 @@ def fit(costs: np.ndarray, worst: float, sign: int) -> Axis:
         return Axis("symlog", {"linthresh": threshold}, -0.4 * threshold, worst * margin)
     margin = 0.05 * (max(worst - best, 1e-6 * abs(best)) or 1)
     bottom, top = sorted([sign * (best - margin), sign * (worst + margin)])
-    return Axis("linear", {}, bottom, top)
+    return Axis("linear", {}, bottom, top, sign)
 
 
 def label_short_log_axis(axis: Any, low: float, high: float) -> None:

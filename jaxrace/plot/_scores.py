@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 
 from jaxrace._results import coordinates, lookup
+from jaxrace._results.schema import TO_TARGET
 from jaxrace.plot import _style
 from jaxrace.stats import _choice as choice
 from jaxrace.stats._robust import interquartile_mean
@@ -20,7 +21,7 @@ class Scores:
         runs: The cost of each (config, seed).
         cost: The interquartile mean of each configuration's.
         diverged: Whether divergence made that infinite.
-        start: The cost before the first step, or inf for `steps_to_target`.
+        start: The cost before the first step, or inf for a count up to the target.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class Scores:
     @property
     def shortfall(self) -> str:
         """Words for a score that is infinite without divergence."""
-        return "target not reached" if self.metric == "steps_to_target" else "not finite"
+        return "target not reached" if self.metric in TO_TARGET else "not finite"
 
     @property
     def label(self) -> str:

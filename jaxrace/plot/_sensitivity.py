@@ -57,7 +57,7 @@ def draw(data: xr.Dataset, scores: Scores, x: str | None, band: Band, panels: bo
         remarks.append(_remark(scores, racer, profile, x))
         if profile.x is None:
             level = np.clip(scores.sign * profile.costs[1, 0], axis.bottom, axis.top)
-            if np.isfinite(profile.costs[1, 0]):
+            if profile.costs[1, 0] < np.inf:
                 axes.axhline(level, label=racer.name, **racer.line() | {"linewidth": 1.2})
             continue
         if shading:
@@ -115,10 +115,10 @@ def _profile(scores: Scores, racer: Racer, x: str, at: np.ndarray | None, band: 
 
 
 def _fit_axis(scores: Scores, costs: np.ndarray) -> Axis:
-    finite = costs[:, np.isfinite(costs[1])]
+    finite = costs[:, costs[1] < np.inf]
     finite = finite[np.isfinite(finite)]
     if not len(finite):
-        return Axis("linear", {}, 0, 1)
+        return Axis("linear", {}, 0, 1, scores.sign)
     best = float(finite.min())
     ceiling = _scales.ceiling(max(scores.start, best), best, scores.sign, _HEADROOM)
     return _scales.fit(finite, float(finite[finite <= ceiling].max()), scores.sign)
@@ -135,7 +135,8 @@ def _draw_profile(ax: Axes, scores: Scores, racer: Racer, profile: _Profile, axi
     ax.plot(profile.x, heights, label=racer.name, marker=marker, markersize=3.5, **racer.line())
     winner = np.flatnonzero(profile.positions == racer.position)
     best = winner[0] if len(winner) else profile.costs[1].argmin()
-    ax.plot(profile.x[best], heights[best], linestyle="", zorder=4, **racer.dot())
+    dot: Any = racer.dot() | {"clip_on": not np.isneginf(profile.costs[1, best])}
+    ax.plot(profile.x[best], heights[best], linestyle="", zorder=4, **dot)
 
 
 def _draw_failures(

@@ -31,13 +31,13 @@ class TuningPlots:
         curves, drawn = _sensitivity.expected_best(self._data), self._racers(settings=False)
         canvas = _canvas(ax, len(drawn))
         axes = canvas.axes[0]
+        _fit_scale(axes, "y", curves.to_numpy())
         for racer in drawn:
-            curve = curves[racer.name].dropna()
+            curve = curves[racer.name].dropna().clip(*axes.get_ylim())
             axes.plot(curve.index, curve, label=racer.name, **racer.line())
             axes.plot(curve.index[-1:], curve.iloc[-1:], linestyle="", **racer.dot())
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        _fit_scale(axes, "y", curves.to_numpy())
         remarks = ["untuned" * int(curves[racer.name].count() == 1) for racer in drawn]
         title = f"{subject(self._data)}\nexpected score of the best trial so far"
         return canvas.finish(drawn, remarks, title=title, xlabel="trials", ylabel=self._metric)
@@ -59,18 +59,18 @@ class TuningPlots:
         drawn = [racer for racer in self._racers() if argument in swept[racer.name]]
         canvas = _canvas(ax, len(drawn))
         axes = canvas.axes[0]
+        _fit_scale(axes, "x", values)
+        _fit_scale(axes, "y", sign * costs[learned & ~np.isnan(values)], 0.025 * len(drawn))
+        scores = np.where(learned, np.clip(sign * costs, *axes.get_ylim()), np.nan)
         for row, racer in enumerate(drawn):
             own = lookup.entry_positions(data)[racer.name]
             own = own[np.argsort(values[own])]
             line = racer.line() | {"linestyle": ""} if len(swept[racer.name]) > 1 else racer.line()
-            scores = np.where(learned, sign * costs, np.nan)
             axes.plot(values[own], scores[own], marker=racer.marker, markersize=3.5, **line)
             axes.plot(values[racer.position], scores[racer.position], zorder=4, **racer.dot())
             failed, height = values[own[~learned[own]]], 0.5 + sign * (0.485 - 0.02 * row)
             edge: Any = {"transform": axes.get_xaxis_transform(), "markersize": 4}
             axes.plot(failed, np.full(len(failed), height), "x", color=racer.colour, **edge)
-        _fit_scale(axes, "x", values)
-        _fit_scale(axes, "y", sign * costs[learned & ~np.isnan(values)], 0.025 * len(drawn))
         title = f"{subject(data)}\nevery trial on {seeds} (×: ended worse than it began)"
         remarks = [""] * len(drawn)
         return canvas.finish(drawn, remarks, title=title, xlabel=argument, ylabel=self._metric)
@@ -99,7 +99,7 @@ class ComparisonPlots(TuningPlots):
     def leaderboard(self, metric: str | None = None, *, ax: Any = None) -> Axes:
         """Each entry's median and 95% interval, best on top, with every seed faintly behind.
 
-        A cross at the edge is an entry that is off the scale.
+        A cross at the edge is an entry that is off the scale, and a dot there has a perfect score.
         """
         board, scores = self._leaderboard(metric), self._scores(metric)
         looks = {racer.name: racer for racer in self._racers()}
@@ -121,7 +121,8 @@ class ComparisonPlots(TuningPlots):
             for end, edge, arrow in ((low, left, "<"), (high, right, ">")):
                 if np.isinf(end) and left <= median <= right:
                     axes.plot(edge, row, arrow, color=racer.colour, clip_on=False)
-            mark = racer.dot() if left <= median <= right else racer.cross()
+            is_perfect = median == (np.inf if scores.attrs["better"] == "higher" else -np.inf)
+            mark = racer.dot() if is_perfect or left <= median <= right else racer.cross()
             axes.plot(np.clip(median, left, right), row, clip_on=False, zorder=4, **mark)
             labels.append("\n".join(filter(None, [entry, racer.settings])))
             share, note = board.at[entry, "diverged"], board.at[entry, "note"]

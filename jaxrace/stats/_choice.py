@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from jaxrace._results import lookup
+from jaxrace._results import lookup, reshape
 from jaxrace.stats._robust import interquartile_mean
 
-# A run that ends this many times further from zero than it began is diverging, only slowly.
+# A loss that rises by this many times the problem's own scale is diverging, only slowly.
 _BLOW_UP = 10.0
+# Reading every early step would bring a result that is larger than memory in from disk.
+_EARLY_STEPS_READ = 8
 # A little above the quarter that a score tolerates, so that one ragged configuration among a few
 # sound ones does not count as luck.
 _LUCKY_FAILURE_SHARE = 1 / 3
@@ -56,6 +58,8 @@ def final_costs(data: xr.Dataset, metric: str | None) -> np.ndarray:
     """Each run's last value of a metric as a cost; NaN in problems that lack the metric."""
     if metric is not None:
         cost = sign(data, lookup.ranking_metric(data, metric)) * per_run(data, metric)
+        if metric == "evaluations_to_target":  # Work that was not counted cannot win.
+            cost = np.where(np.isnan(cost), np.inf, cost)
     elif "val_loss" in data:
         is_validated = (default_metrics(data) == "val_loss")[:, None, None]
         cost = np.where(is_validated, per_run(data, "val_loss"), per_run(data, "loss"))
@@ -81,6 +85,7 @@ def score(data: xr.Dataset, metric: str | None = None) -> xr.DataArray:
     The default metric is `val_loss` where there is one, else `loss`. The score is the worst value
     (an infinity) once more than a quarter of the seeds have diverged.
     """
+    data = reshape.as_of_last_step(data)
     scores = sign(data, metric) * interquartile_mean(final_costs(data, metric))
     template = data["diverged_at"].isel(seed=0, drop=True)
     name = metric or " or ".join(np.unique(default_metrics(data)))
@@ -107,9 +112,29 @@ def pick(array: np.ndarray, configs: np.ndarray) -> np.ndarray:
 
 
 def blown_up(data: xr.Dataset) -> np.ndarray:
-    """Runs whose loss ended far above where it began, whether or not it overflowed."""
+    """Runs whose loss ended far above where it began, whether or not it overflowed.
+
+    The scale is the most that any run on the problem came down, which a constant added to the
+    loss does not change. Where none came down, it is `_own_scale`.
+    """
     first, last = per_run(data, "loss", 0), per_run(data, "loss")
-    return last / _BLOW_UP > np.abs(first)
+    with np.errstate(invalid="ignore", over="ignore"):
+        rise = last - first
+        scale = -rise.min(axis=(1, 2), keepdims=True, where=np.isfinite(rise), initial=0)
+        if not scale.all():
+            scale = np.where(scale > 0, scale, _own_scale(data, first))
+        return rise / _BLOW_UP > scale
+
+
+def _own_scale(data: xr.Dataset, first: np.ndarray) -> np.ndarray:
+    """How far each loss moved in the first half of its run, or the size of its start if less."""
+    size = np.where(first == 0, 1, np.abs(first))
+    steps = np.atleast_1d(data.get("step", 0))
+    early = np.flatnonzero((steps > steps[0]) & (steps <= (steps[0] + steps[-1]) / 2))
+    moved = np.zeros_like(size)
+    for step in early[:: -1 - len(early) // _EARLY_STEPS_READ]:
+        moved = np.maximum(moved, np.abs(per_run(data, "loss", step) - first))
+    return np.where(moved > 0, np.minimum(moved, size), size)
 
 
 def held_out_cost(runs: Outcomes, failed: np.ndarray, winner: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrace._results import coordinates, lookup
+from jaxrace._results import coordinates, lookup, reshape
 from jaxrace.stats import _choice as choice
 from jaxrace.stats._robust import interquartile_mean
 
@@ -63,7 +63,9 @@ def near_best(
     for entry, positions in lookup.entry_positions(data).items():
         scores = interquartile_mean(costs[positions])
         best = scores.min()
-        near = scores <= best + atol + rtol * abs(best) if np.isfinite(best) else scores < best
+        near = (
+            scores <= best + atol + rtol * abs(best) if np.isfinite(best) else np.isneginf(scores)
+        )
         for name in swept[entry]:
             if data[name].dtype.kind != "f" or data[name].ndim > 1:
                 continue
@@ -80,7 +82,9 @@ def near_best(
 def starting_costs(data: xr.Dataset, metric: str) -> np.ndarray:
     """What each (config, seed) of one problem would cost had it learned nothing."""
     if "step" not in data[metric].dims:
-        return np.full(data[metric].shape, float(data["step"][-1]))
+        spent = data[metric].values
+        most = spent.max(where=np.isfinite(spent), initial=float(data["step"][-1]))
+        return np.full(spent.shape, most)
     return choice.sign(data, metric) * choice.per_run(data, metric, 0)[0]
 
 
@@ -93,7 +97,7 @@ def shared_costs(
             "The Dataset of a race or a tuning is needed, such as result.data or "
             f"study.tuning.data, not a {type(data).__name__}."
         )
-    data = lookup.one_problem(data, problem)
+    data = lookup.one_problem(reshape.as_of_last_step(data), problem)
     metric = metric or data.attrs.get("metric") or str(choice.default_metrics(data)[0])
     costs = choice.outcomes(data, metric).cost[0]
     shared = ~np.isnan(costs).any(axis=0)
@@ -119,8 +123,8 @@ def _expected_first(choosing: np.ndarray, scoring: np.ndarray) -> np.ndarray:
     chances, means = np.full(count, 1 / count), np.empty(count)
     for k in range(1, count + 1):
         # The trial with `worse` others behind it wins in C(worse, k - 1) of the C(count, k) sets.
-        means[k - 1] = chances @ ordered[: len(chances)]
         chances = chances[: np.count_nonzero(chances > 1e-18)]  # or the work grows as count²
+        means[k - 1] = chances @ ordered[: len(chances)]
         worse = count - 1 - np.arange(len(chances))
         chances = chances * (worse - k + 1) * (k + 1) / (k * max(count - k, 1))
     return means

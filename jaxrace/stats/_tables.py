@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrace._results import coordinates, lookup
+from jaxrace._results import coordinates, lookup, reshape
+from jaxrace._results.schema import TO_TARGET
 from jaxrace.stats import _choice as choice
 from jaxrace.stats._robust import interquartile_mean
 from jaxrace.stats._selection import select
@@ -17,16 +18,20 @@ _ONE_SEED = "optimistic: one seed both chose and scored"
 _UNSTABLE = "unstable: fails on held-out seeds"
 _ALL_DIVERGED = "every configuration diverged"
 _UNEQUAL_WORK = "does more than one gradient a step"
+_RAN_AWAY = "ended far above its start"
+_OVERFLOWED = "overflowed, so it may be frozen"
 
 
 def leaderboard(
     data: xr.Dataset, metric: str | None = None, *, problem: str | int | None = None
 ) -> pd.DataFrame:
     """The entries of a result's Dataset, best first. See `Result.leaderboard`."""
+    data = reshape.as_of_last_step(data)
     if problem is not None:
         data = lookup.one_problem(data, problem)
     runs = choice.outcomes(data, metric)
-    failed = np.isposinf(runs.cost) | choice.blown_up(data)
+    blown_up = choice.blown_up(data)
+    failed = np.isposinf(runs.cost) | blown_up
     is_random = not data.attrs.get("deterministic")
     groups = lookup.entry_positions(data)
     ranked = [_rank_entry(runs, failed, positions, is_random) for positions in groups.values()]
@@ -35,8 +40,12 @@ def leaderboard(
     # Rows go problem by problem, best entry first. A problem that lacks the metric gets none.
     diverged = np.take_along_axis(runs.diverged.mean(axis=-1), config, axis=1)
     problems = np.flatnonzero(~np.isnan(runs.cost).any(axis=(1, 2)))
-    entries = np.lexsort((diverged, cost))[problems].ravel()
+    keys = [diverged, cost]
+    if runs.tie_break is not None:
+        keys.insert(0, interquartile_mean(np.take_along_axis(runs.tie_break, config[..., None], 1)))
+    entries = np.lexsort(keys)[problems].ravel()
     problems = np.repeat(problems, len(groups))
+    is_tied = (cost[problems] == cost[problems, entries, None]).sum(axis=1) > 1
     config, cost, note, diverged = (a[problems, entries] for a in (config, cost, note, diverged))
 
     if metric is None:
@@ -53,10 +62,18 @@ def leaderboard(
         steps = choice.final_costs(data, "steps_to_target")[problems, config]
         columns["steps_to_target"] = interquartile_mean(steps)
     if "gradient_evaluations" in data:
-        work = _mean_work(choice.per_run(data, "gradient_evaluations")[problems, config])
-        columns["gradient_evaluations"] = work
-        marked = np.where(note == "", _UNEQUAL_WORK, note + f"; {_UNEQUAL_WORK}")
-        note = np.where(np.isnan(work), marked, note)
+        columns["gradient_evaluations"] = work = _mean_work(data, (problems, config))
+        note = _with_note(note, np.isnan(work), _UNEQUAL_WORK)
+        if metric == "evaluations_to_target":
+            columns[metric] = np.where(np.isnan(work) & np.isposinf(cost), np.nan, cost)
+    # A score ignores a quarter of the seeds, and where more diverged that is plain to see.
+    went_wrong = (blown_up | runs.diverged)[problems, config].mean(axis=-1)
+    note = _with_note(note, (went_wrong > 0.25) & (diverged <= 0.25), _RAN_AWAY)
+    if "overflowed" in data:
+        overflowed = choice.per_run(data, "overflowed")[problems, config]
+        note = _with_note(note, overflowed.any(axis=-1), _OVERFLOWED)
+    if metric in TO_TARGET:
+        note = _with_note(note, is_tied & np.isfinite(cost), f"tied on {metric}")
     columns |= {"config": data["config"].values[config], "note": note}
 
     index = pd.Index(list(groups), name="entry")[entries]
@@ -65,8 +82,16 @@ def leaderboard(
     return pd.DataFrame(columns, index)
 
 
-def _mean_work(evaluations: np.ndarray) -> np.ndarray:
-    """The mean over the seeds that finished, or inf if none did."""
+def _with_note(notes: np.ndarray, applies: np.ndarray, text: str) -> np.ndarray:
+    return np.where(applies, np.where(notes == "", text, notes + f"; {text}"), notes)
+
+
+def _mean_work(data: xr.Dataset, rows: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """The mean gradients of the seeds that arrived or finished, or inf if none did."""
+    evaluations = choice.per_run(data, "gradient_evaluations")[rows]
+    if "evaluations_to_target" in data:
+        to_target = choice.per_run(data, "evaluations_to_target")[rows]
+        evaluations = np.where(np.isposinf(to_target), evaluations, to_target)
     finished = ~np.isposinf(evaluations)
     total, count = evaluations.sum(axis=-1, where=finished), finished.sum(axis=-1)
     return np.where(count > 0, total / np.maximum(count, 1), np.inf)
@@ -82,13 +107,13 @@ def _rank_entry(
     note = np.full(len(cost), "", object)
     if len(positions) == 1:
         return positions[winner], cost, note
-    is_finite = np.isfinite(cost)
+    is_sound = cost < np.inf
     if is_random and runs.cost.shape[-1] == 1:
-        note[is_finite] = _ONE_SEED
+        note[is_sound] = _ONE_SEED
     elif is_random:
         cost = choice.held_out_cost(runs, failed[:, positions], winner)
-        note[is_finite] = _HELD_OUT
-        note[is_finite & np.isposinf(cost)] = _UNSTABLE
+        note[is_sound] = _HELD_OUT
+        note[is_sound & np.isposinf(cost)] = _UNSTABLE
     note[runs.all_diverged()] = _ALL_DIVERGED
     return positions[winner], cost, note
 
@@ -102,7 +127,7 @@ def table(
     problem: str | int | None = None,
 ) -> pd.DataFrame:
     """A metric at some steps for each entry of a result's Dataset. See `Result.table`."""
-    data = lookup.one_problem(data, problem)
+    data = lookup.one_problem(reshape.as_of_last_step(data), problem)
     metric = curve_metric(data, metric)
     rows = _milestones(data["step"].values) if steps is None else lookup.step_positions(data, steps)
     configs = select(data, metric=by)

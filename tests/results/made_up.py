@@ -24,8 +24,9 @@ def result(entries, loss, *, problems=None, metrics=None, steps=None, source=Non
 
     loss = lift(loss)
     steps = np.arange(loss.shape[-1]) if steps is None else np.asarray(steps)
-    infinite = np.isinf(loss)
+    infinite = np.isposinf(loss)
     optional = ["steps_to_target", "gradient_evaluations", "params", "final_params"]
+    optional += ["overflowed", "evaluations_to_target"]
     data = build_dataset(
         metrics={"loss": loss, **{name: lift(array) for name, array in (metrics or {}).items()}},
         better=dict.fromkeys(["loss", *(metrics or ())], "lower") | arguments.pop("better", {}),

@@ -1,6 +1,8 @@
 import functools
 import json
+from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -12,6 +14,7 @@ from results.made_up import Source, result, swept
 
 import jaxrace
 from jaxrace import load, merge, problems, race, sweep
+from jaxrace._results import fingerprint
 from jaxrace._results.space import Space
 
 
@@ -30,6 +33,10 @@ def part(entries, seeds=(0,), steps=(0, 9), hashes=None, keep=None, start=500.0,
     kept = {"params": loss[..., None] * [1, 2], "final_params": final[..., None] * [1, 2]}
     digests = {name: [name] for name in entries} | (hashes or {})
     attrs = {"problem": "bowl", "problem_digest": "p", "entry_digests": json.dumps(digests)}
+    if factory := arguments.pop("factory", None):
+        attrs["entry_fingerprints"] = {
+            k: fingerprint.of_entry(factory, v) for k, v in entries.items()
+        }
     arguments |= {keep: kept[keep]} if keep else {}
     attrs |= arguments.pop("attrs", {})
     return result(entries, loss, seeds=np.array(seeds), steps=steps, attrs=attrs, **arguments)
@@ -84,7 +91,7 @@ def test_samples_grow_and_still_multiply_with_a_grid():
 
 def test_constants_that_differ_become_an_axis():
     a, b = (
-        part({"a": swept({"b1": b1}, rate=[1.0, 2.0])}, hashes={"a": [str(b1)]})
+        part({"a": swept({"b1": b1}, rate=[1.0, 2.0])}, hashes={"a": [str(b1)]}, factory=optax.adam)
         for b1 in (0.9, None)
     )
     merged = merge(a, b)
@@ -121,6 +128,8 @@ def test_missing_runs_are_named():
         ({"hashes": {"a": ["lion"]}}, "'a' is not the same optimizer"),
         ({"entries": {"a": swept(rate=[2.0])}, "hashes": {"a": ["lion"]}}, "not the same"),
         ({"hashes": {"a": ["a", "edited"]}}, "not the same"),
+        ({"hashes": {"a": [None]}}, "no fingerprint"),
+        ({"entries": {"a": swept({"rate": 2.0})}, "hashes": {"a": ["2"]}}, "no fingerprint"),
         ({"entries": {"a": swept(b1=[1.0])}}, "'rate' in one and 'b1' in the other"),
     ],
 )
@@ -142,17 +151,79 @@ def test_several_problems_must_be_the_same_ones():
         merge(starts([0.1, 0.2], "a"), starts([0.1, 0.3], "b"))
 
 
-def test_what_cannot_be_checked_is_merged_with_a_warning():
-    unhashed = part({"a": Space()}, [1], hashes={"a": None}, attrs={"problem_digest": None})
-    with pytest.warns(UserWarning, match="the problem and 'a'"):
+def test_a_problem_that_cannot_be_checked_is_merged_with_a_warning():
+    unhashed = part({"a": Space()}, [1], attrs={"problem_digest": None})
+    with pytest.warns(UserWarning, match="share one problem"):
         merged = merge(part({"a": Space()}), unhashed)
     assert "problem_digest" not in merged.data.attrs
 
 
-def test_arguments_in_another_order_land_in_their_places_unchecked():
-    turned = part({"a": swept(q=[1, 2], p=[3.0, 4.0])}, hashes={"a": ["turned"]})
-    with pytest.warns(UserWarning, match="another order"):
-        merged = merge(part({"a": swept(p=[1.0], q=[1, 2])}), turned)
+def test_problems_with_a_callback_are_compared_by_their_code():
+    def run(name, noise):
+        def loss(p):
+            return jax.pure_callback(np.square, jax.ShapeDtypeStruct((1,), p.dtype), p)[0]
+
+        problem = jaxrace.Problem.from_function(loss, (1.0,), gradient=lambda p: 2 * p, noise=noise)
+        return race(problem, {name: optax.sgd(0.1)}, steps=2)
+
+    first = run("a", 0.1)
+    loss = merge(first, run("b", 0.1)).data.loss.values
+    np.testing.assert_array_equal(loss[0], loss[1])
+    with pytest.raises(ValueError, match="differ in that code"):
+        merge(first, run("b", 0.2))
+
+
+@pytest.mark.parametrize("digest", ["q", None])
+def test_a_sample_of_the_first_release_does_not_merge_with_a_whole_set(digest):
+    old = part({"a": Space()}, attrs={"jaxrace": "0.1.0"})
+    whole = {"jaxrace": "0.2.0", "examples": [{"": [900, 900]}], "problem_digest": digest}
+    with pytest.raises(ValueError, match="may have scored a sample"):
+        merge(old, part({"b": Space()}, attrs=whole))
+
+
+def test_a_file_of_the_first_release_merges_with_its_like():
+    old = load(Path(__file__).with_name("format_1") / "paths.nc")
+    halves = [jaxrace.Result(old.data.sel(seed=seeds)) for seeds in ([0], [1, 2])]
+    xr.testing.assert_equal(merge(merge(halves), old).data, old.data)
+
+
+def test_groups_in_another_order_are_not_taken_on_trust():
+    def flagged(rate, flags, hashes):
+        return part({"a": swept(rate=[rate], flag=flags)}, hashes={"a": hashes})
+
+    first = flagged(1.0, (False, True), ["adam", "lion"])
+    assert merge(first, flagged(2.0, (False, True), ["adam", "lion"])).data.sizes["config"] == 4
+    for flags, hashes in [
+        ((False, True), ["adam", "sgd"]),
+        ((False, True), ["lion", "adam"]),
+        ((True, False), ["adam", "lion"]),
+        ((True,), ["adam"]),
+    ]:
+        with pytest.raises(ValueError, match="not the same optimizer"):
+            merge(first, flagged(2.0, flags, hashes))
+
+
+def test_overflows_and_work_up_to_the_target_are_filled_in():
+    def reaching(name, **arrays):
+        return part({name: Space()}, steps_to_target=[[3.0]], attrs={"target": 1.0}, **arrays)
+
+    search = reaching("b", gradient_evaluations=[[40.0]], evaluations_to_target=[[7.0]])
+    old = reaching("d", gradient_evaluations=[[40.0]])
+    merged = merge(reaching("a"), search, reaching("c", overflowed=[[True]]), old).data
+    np.testing.assert_array_equal(merged.evaluations_to_target[:, 0], [3, 7, 3, np.nan])
+    assert merged.evaluations_to_target.better == "lower"
+    assert merged.overflowed.values[:, 0].tolist() == [False, False, True, False]
+
+
+def test_ints_and_floats_keep_their_types():
+    merged = merge(part({"a": swept(p=[0.5, 2.0])}), part({"a": swept(p=[1, 0])}))
+    assert repr(merged._space("a").values("p")) == "(0, 0.5, 1, 2.0)"
+    assert_every_run_is_in_its_place(merged)
+
+
+def test_arguments_in_another_order_land_in_their_places():
+    turned = part({"a": swept(q=[1, 2], p=[3.0, 4.0])}, hashes={"a": ["turned"]}, factory=max)
+    merged = merge(part({"a": swept(p=[1.0], q=[1, 2])}, factory=max), turned)
     assert merged.grid().diverged_at.sizes == {"p": 3, "q": 2, "seed": 1}
     assert_every_run_is_in_its_place(merged)
 
@@ -254,3 +325,12 @@ def test_real_races(tmp_path):
         merge(first, run(tuned([0.1, 0.2], optax.sign_sgd), seeds=2))
     with pytest.raises(ValueError, match="problems differ"):
         merge(first, race(problems.bowl(noise=0.4), tuned([0.01, 0.02]), steps=8, seeds=2))
+
+
+def test_one_name_for_two_optimizers_is_refused():
+    def run(factory, b1):
+        entry = sweep(factory, learning_rate=[0.1], b1=b1)
+        return race(problems.bowl(), {"a": entry}, steps=2, keep="none")
+
+    with pytest.raises(ValueError, match="not the same optimizer"):
+        merge(run(optax.adam, 0.9), run(optax.lion, 0.8))

@@ -4,6 +4,7 @@ import pytest
 from results.made_up import curve_to, ending_in, result, swept
 from scipy.stats import trim_mean
 
+import jaxrace
 from jaxrace import stats
 from jaxrace._results.space import Space
 
@@ -224,3 +225,98 @@ def test_table():
     np.testing.assert_allclose(race.table(), trim_mean(loss[1:, :, steps], 0.25, axis=1).T)
     for asked in ([2, 4], range(2, 5, 2), np.array([2.0, 4.0]), pd.Series([2, 4])):
         assert race.table(asked).index.tolist() == [2, 4]
+
+
+RAN_AWAY = "ended far above its start"
+
+
+@pytest.mark.parametrize("constant", [0, -12, -1000, 1e9])
+@pytest.mark.parametrize("others", [{}, {"sound": 0.8}])
+def test_a_runaway_is_noted_whatever_is_added_to_the_loss(constant, others):
+    factors = {"wild": 1.2, **others}
+    loss = 12 * np.array(list(factors.values()))[:, None, None] ** np.arange(41.0) + constant
+    board = result(dict.fromkeys(factors, Space()), loss).leaderboard()
+    assert board.note.to_dict() == {"wild": RAN_AWAY, **dict.fromkeys(others, "")}
+
+
+@pytest.mark.parametrize("start", [5.0, 0.0, -5.0])
+def test_a_runaway_is_noted_from_its_first_and_last_loss(start):
+    race = result({"wild": Space(), "still": Space()}, [[[start, 4e33]], [[start, start + 0.01]]])
+    assert race.leaderboard().note.to_dict() == {"wild": RAN_AWAY, "still": ""}
+
+
+@pytest.mark.parametrize("constant", [0, 1000])
+def test_noise_round_the_minimum_is_no_runaway(constant):
+    loss = 0.01 * np.random.default_rng(0).chisquare(2, (1, 8, 101)) * (np.arange(101) > 0)
+    assert result({"a": Space()}, loss + constant).leaderboard().note["a"] == ""
+
+
+def test_a_real_runaway_is_noted():
+    entries = {"wild": jaxrace.sgd(0.11), "sound": jaxrace.sgd(0.05)}
+    board = jaxrace.race(jaxrace.problems.bowl(), entries, steps=200).leaderboard()
+    assert board.note.to_dict() == {"sound": "", "wild": RAN_AWAY}
+
+
+def test_a_perfect_score_wins():
+    psnr = curve_to([[30, 30], [INF, INF], [40, 40], [-INF, -INF]], start=5.0)
+    race = ending_in(
+        {"exact": rates(2), "near": Space(), "lost": Space()},
+        [[1, 1], [0, 0], [0.1, 0.1], [INF, INF]],
+        metrics={"psnr": psnr},
+        better={"psnr": "higher"},
+    )
+    board = race.leaderboard("psnr")
+    assert list(board.psnr.items()) == [("exact", INF), ("near", 40), ("lost", -INF)]
+    assert board.note["exact"] == "scored on held-out seeds"
+    assert race.best("exact", "psnr") == {"rate": 2}
+    assert race.table(1, "psnr").loc[1].tolist() == [INF, 40, -INF]
+    near = stats.near_best(race.data, "psnr")
+    assert near[["low", "high", "share"]].to_numpy().tolist() == [[2, 2, 0.5]]
+
+
+def test_the_best_of_perfect_trials_is_perfect():
+    race = ending_in({"a": rates(3)}, [[-INF]] * 3)
+    assert stats.expected_best(race.data)["a"].tolist() == [-INF] * 3
+
+
+def test_equal_arrivals_are_a_tie_in_the_order_of_the_loss():
+    entries = dict.fromkeys(["slow", "fast", "first", "never", "nor"], Space())
+    arrivals = [[100.0], [100], [50], [INF], [INF]]
+    race = ending_in(entries, [[0.9], [0.1], [0.5], [3], [2]], steps_to_target=arrivals)
+    board = race.leaderboard("steps_to_target")
+    assert board.index.tolist() == ["first", "fast", "slow", "nor", "never"]
+    assert board.note.tolist() == ["", *["tied on steps_to_target"] * 2, "", ""]
+
+
+def test_no_work_is_charged_after_arrival():
+    race = ending_in(
+        dict.fromkeys(["opaque", "search", "plain"], Space()),
+        np.ones((2, 3, 2)),
+        problems={"p": Space(), "q": Space()},
+        steps_to_target=[[[1.0, 1], [10, INF], [60, 60]]] * 2,
+        gradient_evaluations=[[[np.nan] * 2, [9000, 500], [100, 100]]] * 2,
+        evaluations_to_target=[[[np.nan] * 2, [42, INF], [60, 60]]] * 2,
+    )
+    work = race.leaderboard(problem="p").gradient_evaluations
+    np.testing.assert_array_equal(work, [np.nan, (42 + 500) / 2, 60])
+    board = race.leaderboard("evaluations_to_target", problem="p")
+    assert board.index.tolist() == ["plain", "opaque", "search"]
+    np.testing.assert_array_equal(board.evaluations_to_target, [60, np.nan, INF])
+
+
+def test_an_overflow_is_noted():
+    entries, final = {"frozen": Space(), "sound": Space()}, [[100, 100], [1, 1]]
+    race = ending_in(entries, final, overflowed=[[True, False], [False, False]])
+    assert race.leaderboard().note.tolist() == ["", "overflowed, so it may be frozen"]
+    assert "overflowed" not in ending_in(entries, final, overflowed=np.zeros((2, 2), bool)).data
+
+
+def test_earlier_steps_rank_as_a_shorter_race_would():
+    entries = {"bold": Space(), "slow": Space()}
+    loss = np.array([[[9, 1, INF]], [[9, 5, 2]]])
+    whole = result(entries, loss, steps_to_target=[[INF], [2]], attrs={"steps": 2})
+    short = result(entries, loss[..., :2], steps_to_target=[[INF], [INF]], attrs={"steps": 1})
+    early = whole.data.sel(step=slice(0, 1))
+    pd.testing.assert_frame_equal(stats.leaderboard(early), short.leaderboard())
+    assert stats.score(early).values.tolist() == [1, 5]
+    assert jaxrace.Result(early).data.identical(short.data)

@@ -56,6 +56,8 @@ def test_awkward_names_and_attributes(path):
         better={"top-1/%2F": "higher"},
         steps_to_target=final,
         gradient_evaluations=np.full_like(final, np.nan),
+        evaluations_to_target=final,
+        overflowed=final > 0.5,
         params=np.full((2, 7, 3, 2, 1), 1 + 2j, np.complex64),
         seeds=np.array([2**62 + 1, 0, 5]),
         attrs=attrs,

@@ -192,3 +192,34 @@ def test_mistakes_are_explained_before_a_figure_opens():
         with pytest.raises(ValueError, match=message):
             call()
     assert not plt.get_fignums()
+
+
+@pytest.mark.parametrize("decays", [[0, 0.7, 1.0], [0, 1e-4, 1e-3, 0.01], [0.1, 0.8, 1.0, 1.1]])
+def test_a_heat_map_shows_no_negative_amounts(decays):
+    space = swept(rate=[1.0, 2.0], decay=decays)
+    ax = draw(ending_in({"a": space}, np.ones((space.size, 1))), "heatmap")
+    assert ax.get_ylim()[0] == 0
+    assert ax.get_ylim()[1] > decays[-1]
+
+
+@pytest.mark.parametrize("others", [30.0, np.inf])
+@pytest.mark.parametrize(("better", "sign"), [("higher", 1), ("lower", -1)])
+def test_a_perfect_score_is_drawn_as_the_best(better, sign, others):
+    score = sign * curve_to([[others], [others], [np.inf], [others]], start=5.0)
+    race = ending_in(
+        {"a": swept(rate=[1.0, 2.0], decay=[1.0, 2.0])},
+        [[1], [1], [0], [1]],
+        metrics={"score": score},
+        better={"score": better},
+    )
+    ax = draw(race, "curves", metric="score")
+    edge = ax.get_ylim()[sign > 0]
+    assert line(ax, "a").get_ydata()[-1] == edge
+    assert (ax.lines[-1].get_marker(), *ax.lines[-1].get_xydata()[0]) == ("o", 1, edge)
+
+    ax = draw(race, "sensitivity", metric="score")
+    assert line(ax, "a").get_ydata()[-1] == ax.get_ylim()[sign > 0]
+
+    ax = draw(race, "heatmap", metric="score")
+    np.testing.assert_allclose(ax.collections[0].get_array()[0, 1], plt.get_cmap("viridis")(1.0))
+    assert len(ax.lines) == 1
