@@ -1,12 +1,12 @@
 """Result files: netCDF-4 and then a checksum, written whole or not at all."""
 
 import contextlib
-import hashlib
 import io
 import json
 import os
 import secrets
 import shutil
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -27,10 +27,10 @@ _STUDY = "jaxrace_study"
 _LANDSCAPE_DIMS = {"x": "x", "y": "y", "loss": ("y", "x"), "minima": ("minimum", "coordinate")}
 # HDF5 handles strings one at a time, so longer text variables are stored as codes into a list.
 _MOST_STRINGS = 10_000
-# A file ends with one of these marks and the SHA-256 of all before it. HDF5 ignores what follows
+# A file ends with one of these marks and the CRC-32 of all before it. HDF5 ignores what follows
 # its own data, and may crash or hang on damage, so the bytes are checked before it sees them.
-_RESULT_MARK, _STUDY_MARK = b"\njaxrace result sha256 ", b"\njaxrace study sha256  "
-_CHECKSUM_BYTES = 64
+_RESULT_MARK, _STUDY_MARK = b"\njaxrace result crc32 ", b"\njaxrace study crc32  "
+_CHECKSUM_BYTES = 8
 _CHUNK_BYTES = 1 << 20
 
 
@@ -126,13 +126,13 @@ def write_atomically(path: PathLike, contents: bytes) -> None:
 
 
 def checksum(file: BinaryIO, size: int | None = None) -> str:
-    """The SHA-256 of a file, or of its first `size` bytes, read a little at a time."""
+    """The CRC-32 of a file, or of its first `size` bytes, read a little at a time."""
     size = file.seek(0, os.SEEK_END) if size is None else size
     file.seek(0)
-    hashed = hashlib.sha256()
+    crc = 0
     for start in range(0, size, _CHUNK_BYTES):
-        hashed.update(file.read(min(_CHUNK_BYTES, size - start)))
-    return hashed.hexdigest()
+        crc = zlib.crc32(file.read(min(_CHUNK_BYTES, size - start)), crc)
+    return f"{crc:08x}"
 
 
 def _write(path: PathLike, groups: Mapping[str | None, xr.Dataset], mark: bytes) -> None:

@@ -191,7 +191,7 @@ def test_any_flipped_bit_is_refused(name, path):
 def test_a_file_whose_end_was_wiped_is_refused(path):
     descent([0.01]).save(path)
     whole = path.read_bytes()
-    for kept in [*range(8, len(whole) - 87, 499), len(whole) - 87, len(whole) - 1]:
+    for kept in [*range(8, len(whole) - 30, 499), len(whole) - 30, len(whole) - 1]:
         for rest in (b"", bytes(len(whole) - kept)):
             path.write_bytes(whole[:kept] + rest)
             with pytest.raises(ValueError, match="damaged"):
