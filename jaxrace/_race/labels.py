@@ -58,8 +58,12 @@ def label(
             "dtype": str(arrays["loss"].dtype),
             "problem_digest": (digest := setup.problem_digest()),
             "problem_fingerprint": None if digest else _problem_fingerprint(setup),
-            "entry_digests": setup.entry_digests(),
-            "entry_structures": setup.entry_structures(),
+            "entry_digests": (digests := setup.entry_digests()),
+            "entry_fingerprints": {
+                name: fingerprint.of_entry(setup.factories[name], space)
+                for name, space in setup.entries.items()
+                if space.names or not all(digests[name])  # Else the digests say all.
+            },
             "examples": _distinct(course.examples for course in courses),
             "half_precision": _distinct(course.half_precision for course in courses),
             **versions(),

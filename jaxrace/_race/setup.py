@@ -37,6 +37,7 @@ class Setup:
     name: str | None
     problems: dict[str, Space] | None  # None when there is no problem dimension
     entries: dict[str, Space]
+    factories: dict[str, Any]  # of the entries
     courses: dict[Course, dict[str, list[Runner]]]  # each with its runners, by entry
     titles: dict[Course, str]
     runs: tuple[int, int, int]  # problems, configurations, seeds
@@ -78,17 +79,6 @@ class Setup:
         return {
             name: [
                 digest(r.begin, r.step, r.point) for by in self.courses.values() for r in by[name]
-            ]
-            for name in self.entries
-        }
-
-    def entry_structures(self) -> dict[str, list[str | None]]:
-        """As `entry_digests`, but without the values of any constants."""
-        return {
-            name: [
-                digest([traced.graph.structure for traced in (r.begin, r.step, r.point)])
-                for by in self.courses.values()
-                for r in by[name]
             ]
             for name in self.entries
         }
@@ -166,6 +156,7 @@ def set_up(
         name=next(iter(titles)).name if list(problems) == [""] else None,
         problems=problem_spaces,
         entries=_spaces(entries),
+        factories={name: sweep.factory for name, sweep in entries.items()},
         courses=courses,
         titles=titles,
         runs=runs,

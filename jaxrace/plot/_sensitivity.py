@@ -160,7 +160,7 @@ def _draw_failures(
 def _failure_keys(scores: Scores, positions: np.ndarray) -> Sequence[Line2D]:
     kinds = np.unique(scores.diverged[positions[np.isposinf(scores.cost[positions])]])
     labels = {True: "diverged", False: scores.shortfall}
-    return [Line2D([], [], color="#444444", label=labels[k], **_FAILURES[k]) for k in kinds[::-1]]
+    return [Line2D([], [], color="#808080", label=labels[k], **_FAILURES[k]) for k in kinds[::-1]]
 
 
 def _make_room(ax: Axes, axis: Axis, sign: int, rows: int) -> None:

@@ -112,7 +112,9 @@ def test_all_entries_meet_the_same_batches():
     # Each step subtracts 1 from the coordinates of the examples in its batch.
     problem = Problem.from_data(lambda p, x: (x @ p).sum(), jnp.zeros(12), np.eye(12), batch_size=4)
     entries = {"a": optax.sgd(1.0), "b": jaxrace.momentum(1.0, decay=0.0)}
-    paths = race(problem, entries, steps=6, seeds=2, keep="path", record="all").data["params"].values
+    paths = (
+        race(problem, entries, steps=6, seeds=2, keep="path", record="all").data["params"].values
+    )
     np.testing.assert_array_equal(paths[0], paths[1])
     np.testing.assert_array_equal(paths[0, :, [3, 6]].reshape(2, -1), [[-1] * 24, [-2] * 24])
     assert not np.array_equal(paths[0, 0], paths[0, 1])

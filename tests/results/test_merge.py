@@ -334,3 +334,38 @@ def test_one_name_for_two_optimizers_is_refused():
 
     with pytest.raises(ValueError, match="not the same optimizer"):
         merge(run(optax.adam, 0.9), run(optax.lion, 0.8))
+
+
+def short_race(factory, **arguments):
+    return race(problems.bowl(), {"a": sweep(factory, **arguments)}, steps=4, keep="none")
+
+
+@pytest.mark.parametrize(
+    ("factory", "first", "second"),
+    [
+        (optax.adam, {"b1": 0.9}, {"b1": 0.8}),
+        (optax.adam, {"b1": 0.9}, {"b1": [0.7, 0.8]}),
+        (optax.adam, {"nesterov": False}, {"nesterov": True}),
+        (optax.adam, {"b1": [0.7], "b2": [0.9]}, {"b2": [0.9], "b1": [0.8]}),
+        (functools.partial(optax.lbfgs, linesearch=None), {"memory_size": [1]}, {"memory_size": 2}),
+    ],
+)
+def test_any_arguments_of_one_factory_merge(factory, first, second, tmp_path):
+    parts = [short_race(factory, learning_rate=0.01, **each) for each in (first, second)]
+    parts[0].save(tmp_path / "first.nc")
+    merged = merge(merge(load(tmp_path / "first.nc"), parts[1]), parts[0])
+    ends = [np.sort(np.hstack([x.data.loss[:, 0, -1] for x in xs])) for xs in ([merged], parts)]
+    np.testing.assert_array_equal(*ends)
+
+
+def test_what_a_factory_or_a_schedule_hides_is_seen():
+    def hiding(eps):
+        return lambda b1: optax.adam(0.1, b1, eps=eps)
+
+    def decaying(rate, b1):
+        return short_race(optax.adam, learning_rate=optax.cosine_decay_schedule(rate, 9), b1=b1)
+
+    for run in (lambda eps, b1: short_race(hiding(eps), b1=b1), decaying):
+        assert merge(run(0.1, 0.9), run(0.1, 0.8)).data.b1.values.tolist() == [0.8, 0.9]
+        with pytest.raises(ValueError, match="not the same optimizer"):
+            merge(run(0.1, 0.9), run(0.2, 0.8))

@@ -1,0 +1,126 @@
+"""JAX's settings, and the flags and experimental calls that speed rests on."""
+
+import gc
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from race.helpers import losses, rosenbrock, tiled
+
+import jaxrace
+from jaxrace import Problem, log_grid, problems, race, sweep
+from jaxrace._engine import compat
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these tune the CPU")
+RATES = sweep(optax.adam, learning_rate=log_grid(0.01, 0.1, 40))
+
+
+@on_cpu
+@pytest.mark.parametrize("style", compat.CPU_OPTIONS)
+def test_xla_accepts_every_option(style):
+    compat.compile_for_cpu(jax.jit(jnp.sin).lower(1.0), style)
+    assert compat.rejected_options(style) == []
+
+
+@on_cpu
+def test_the_fast_path_runs_as_one_function_with_all_its_tuning():
+    with tiled():
+        result = race(problems.rosenbrock(noise=0.5), RATES, steps=50, seeds=2)
+    assert (result.data.attrs["path"], result.data.attrs.get("fallbacks")) == ("lanes", None)
+    assert "xla_cpu_small_call" in result._source._execution.programs(0)[0].advance.as_text()
+
+
+@on_cpu
+def test_a_rejected_option_costs_only_itself_and_is_on_record(monkeypatch):
+    monkeypatch.setitem(compat.CPU_OPTIONS["one core"], "xla_no_such_option", 1)
+    monkeypatch.setattr(compat, "_rejected", set())
+    given, compile_it = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda self, x=None: given.append(x) or compile_it(self, x)
+    )
+    result = race(Problem.from_function(lambda p: 1.25 * rosenbrock(p), (0, 0)), RATES, steps=2)
+    assert result.data.attrs["fallbacks"] == '["XLA rejected the option xla_no_such_option"]'
+    assert given[-1].keys() == compat.CPU_OPTIONS["one core"].keys() - {"xla_no_such_option"}
+
+
+@on_cpu
+def test_a_failure_of_the_loop_as_one_function_is_on_record(monkeypatch):
+    monkeypatch.setattr(compat, "as_one_function", lambda *_: 1 / 0)
+    with tiled():
+        result = race(Problem.from_function(lambda p: 1.5 * rosenbrock(p), (0, 0)), RATES, steps=2)
+    assert "loop as one function failed" in result.data.attrs["fallbacks"]
+    assert result.data.attrs["path"] == "lanes"
+    assert np.isfinite(losses(result)).all()
+
+
+def test_a_new_context_makes_jax_trace_again():
+    traces, context = [], compat.new_trace_context()
+    jitted = jax.jit(lambda x: traces.append(1) or x)
+    jitted(1.0)
+    for _ in range(2):
+        with context():
+            jitted(1.0)
+    assert len(traces) == 2
+
+
+SETTINGS = """
+import jax, numpy as np, optax, jaxrace
+from jaxrace import problems, race, sweep
+
+def study():
+    entries = {"Adam": sweep(optax.adam, learning_rate=[0.01, 0.1]), "L-BFGS": optax.lbfgs()}
+    valley = race(problems.rosenbrock(noise=0.5), entries, steps=3, seeds=2, keep="none")
+    fit = race(problems.logistic_regression("iris"), entries["Adam"], steps=3, target=0.1)
+    ends = [valley.final_params("Adam"), fit.final_params()["w"], valley._landscape(0).loss]
+    return [valley.data.loss.values, fit.data.val_loss.values, *jax.device_get(ends)]
+
+for name, value in {
+    "numpy_rank_promotion": "raise", "numpy_dtype_promotion": "strict", "legacy_prng_key": "error",
+    "check_tracer_leaks": True, "debug_key_reuse": True, "default_prng_impl": "rbg",
+    "transfer_guard": "disallow",
+}.items():
+    jax.config.update(f"jax_{name}", value)
+found = [study()]
+for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,))):
+        found.append(study())
+for other in found[1:]:
+    jax.tree.map(np.testing.assert_array_equal, found[0], other)
+assert np.isfinite(found[0][0]).all()
+"""
+
+
+def test_a_race_runs_under_jaxs_global_settings_and_a_mesh():
+    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    subprocess.run([sys.executable, "-W", "error", "-c", SETTINGS], check=True, env=env)
+
+
+@pytest.mark.parametrize("debugger", [jax.disable_jit, jax.debug_nans, jax.debug_infs])
+def test_debuggers_are_pointed_to_run(debugger):
+    entry, valley = sweep(optax.sgd, learning_rate=[1e-4, 1.0]), problems.rosenbrock()
+    with debugger(True):
+        with pytest.warns(UserWarning, match=r"call jaxrace\.run"):
+            data = race(valley, entry, steps=9).data
+        healthy = jaxrace.run(valley, optax.sgd(1e-4), jax.random.key(0), steps=9)
+    assert (data["diverged_at"] >= 0).values.ravel().tolist() == [False, True]
+    np.testing.assert_allclose(healthy.loss, data["loss"][0, 0], rtol=1e-4)
+
+
+def test_run_stops_at_the_first_nan_under_debug_nans():
+    problem = Problem.from_function(lambda p: jnp.sqrt(p), 1.0)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        jaxrace.run(problem, optax.sgd(9.0), jax.random.key(0), steps=3)
+
+
+def test_a_result_holds_no_arrays_of_its_own_on_the_device():
+    table = np.ones((123, 457), np.float32)
+    problem = Problem.from_function(lambda p: jnp.sum((table @ p) ** 2), np.ones(457))
+    result = race(problem, optax.sgd(1e-9), steps=2)
+    result.final_params()
+    gc.collect()
+    assert not [x for x in jax.live_arrays() if x.shape == table.shape]
