@@ -8,7 +8,7 @@ import xarray as xr
 
 from jaxrace._result import Result
 from jaxrace._results import lookup, storage
-from jaxrace._results.display import counted
+from jaxrace._results.display import counted, remarks
 from jaxrace._study import schema
 from jaxrace._study.display import Summarised, Summary
 from jaxrace._study.tuning import NO_RANDOMNESS, Tuning, board, headline
@@ -106,12 +106,12 @@ class Comparison(Summarised):
 
     def _summary(self) -> Summary:
         table, seeds = self.leaderboard(), self.result.data.sizes["seed"]
-        remarks = [f"Scores are medians over {counted(seeds, 'fresh seed')}."]
+        said = [f"Scores are medians over {counted(seeds, 'fresh seed')}."]
         if self.result.data.attrs["deterministic"]:
-            remarks = [NO_RANDOMNESS]
+            said = [NO_RANDOMNESS]
         elif seeds < FEWEST_SEEDS:
-            remarks[0] += f" That is too few for an interval, which takes {FEWEST_SEEDS}."
+            said[0] += f" That is too few for an interval, which takes {FEWEST_SEEDS}."
         if len(table) > 1:
-            remarks.append(str(self.verdict(*table.index[:2])))
+            said.append(str(self.verdict(*table.index[:2])))
         title = headline("Comparison", self.tuning.data, self.steps_run)
-        return Summary(title, table, remarks, self.warnings)
+        return Summary(title, table, [*said, *remarks(self.result.data)], self.warnings)

@@ -51,7 +51,13 @@ class Summarised:
 
 
 def interval(low: float, high: float) -> str:
-    return f"{cell(low, _digits(low, high))} to {cell(high, _digits(low, high))}"
+    return " to ".join(told_apart(low, high))
+
+
+def told_apart(*values: float) -> list[str]:
+    """Numbers with enough digits to show how they differ."""
+    finite = [value for value in values if math.isfinite(value)] or [0.0]
+    return [cell(value, _digits(min(finite), max(finite))) for value in values]
 
 
 def _digits(low: float, high: float) -> int:

@@ -4,18 +4,21 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
+import xarray as xr
 
 from jaxrace._results.display import cell, counted
-from jaxrace._study import margins
+from jaxrace._study.display import told_apart
+from jaxrace._study.learning import Learning
 from jaxrace._study.ledger import Ledger
-from jaxrace._study.probes import NEIGHBOUR, Edge, Neighbours
+from jaxrace._study.margins import median
+from jaxrace._study.probes import MATTERS, NEIGHBOUR, Edge, Neighbours
 from jaxrace._study.ranges import LOW
 from jaxrace._study.trials import Search, Trial
 
 EDGE, NEVER_LEARNED, UNSTABLE = "edge", "never learned", "unstable"
 KNIFE_EDGE, UNEQUAL_WORK, MISSES = "knife edge", "more gradients", "misses the target"
-OF_RUNS = (NEVER_LEARNED, UNSTABLE, MISSES)
+OVERFLOW, OVERFITS = "overflow", "overfits"
+OF_RUNS = (NEVER_LEARNED, UNSTABLE, MISSES, OVERFLOW, OVERFITS)
 
 
 class Finding(NamedTuple):
@@ -51,14 +54,16 @@ def of_edge(edge: Edge, ledger: Ledger, winner: Trial, may_widen: bool) -> Findi
         )
     else:
         fix = "Widening did not reach the optimum." if may_widen else "Extend the range."
-    return Finding(edge.entry, EDGE, f"{where}, and the score is still improving. {fix}", where)
+    text = f"{where}, and the score is still improving. {fix}"
+    if edge.is_steep:
+        return Finding(edge.entry, EDGE, text, where)
+    return Finding(edge.entry, EDGE, text, doubt=edge.gain / MATTERS)
 
 
 def of_neighbours(found: Neighbours, ledger: Ledger, winner: Trial) -> Finding:
     value = ledger.searches[found.entry].number(winner, found.name)
-    below, cost, above = (
-        cell(ledger.sign * cost, 3) if np.isfinite(cost) else "failure" for cost in found[2:]
-    )
+    shown = told_apart(*(ledger.signs["cost"] * cost for cost in found[2:]))
+    below, cost, above = np.where(np.isposinf(found[2:]), "failure", shown)
     scores = (
         f"{ledger.metric} is {cost} there, {below} at {cell(value / NEIGHBOUR, 3)} "
         f"and {above} at {cell(value * NEIGHBOUR, 3)}"
@@ -94,29 +99,51 @@ def of_budgets(searches: Mapping[str, Search], cut_short: bool) -> Iterator[Find
         yield Finding("", "cut short", text)
 
 
-def of_runs(runs: Mapping[str, np.ndarray], metric: str, on_data: bool) -> Iterator[Finding]:
+def of_runs(learning: Learning) -> Iterator[Finding]:
     """What the runs of each entry's winner show."""
-    best_gain = max(map(margins.gain, runs.values()))
-    for entry, own in runs.items():
-        diverged, failed = int((own["diverged_at"] >= 0).sum()), int(np.isinf(own["cost"]).sum())
+    for entry, own in learning.runs.items():
+        diverged, failed = (own["diverged_at"] >= 0).sum(), np.isposinf(own["cost"]).sum()
         seeds = f" on {{}} of {len(own)} seeds" if len(own) > 1 else ""
-        if not margins.has_learned(own, best_gain, on_data):
-            start, end = (cell(margins.median(own[f]), 3) for f in ("loss_start", "loss"))
-            how = f"its loss went from {start} to {end}"
+        if overflows := learning.overflows(entry):
+            reason = f"{entry}'s state or squared gradient overflowed{seeds.format(overflows)}"
+            fix = "Clip the gradients or rescale the loss"
+            if learning.ledger.attrs["dtype"] != "float64":
+                fix += ", or race in float64, inside `with jax.enable_x64(True):`"
+            text = f"{reason}, which can freeze a run at any rate. {fix}."
+            yield Finding(entry, OVERFLOW, text, reason * learning.is_frozen(entry))
+        if learning.is_frozen(entry):
+            continue
+        if not learning.has_learned(entry):
+            how = _change(learning.ledger, own, learning.curve)
             how = f"it diverged{seeds.format(diverged)}" if 2 * diverged >= len(own) else how
             reason = f"{entry} never learned ({how})"
             yield Finding(entry, NEVER_LEARNED, f"{reason}. Check its range of rates.", reason)
         elif diverged > len(own) / 4:
             yield Finding(entry, UNSTABLE, f"{entry} diverged{seeds.format(diverged)}.")
-        elif failed > len(own) / 4 and metric == "steps_to_target":
+        elif failed > len(own) / 4 and learning.ledger.metric == "steps_to_target":
             text = f"{entry} never reached the target{seeds.format(failed)}."
             yield Finding(entry, MISSES, text)
+        elif learning.overfits(entry):
+            held_out, fit = (_change(learning.ledger, own, field) for field in ("cost", "fit"))
+            text = f"{entry} overfits: {held_out}, while {fit}. Regularise it, or take fewer steps."
+            yield Finding(entry, OVERFITS, text)
 
 
-def of_work(board: pd.DataFrame, steps: int) -> Iterator[Finding]:
-    """The entries on a race's leaderboard whose steps cost more than one gradient."""
-    for entry, count in board.get("gradient_evaluations", {}).items():
-        if np.isnan(count) or steps < count < np.inf:
+def of_work(data: xr.Dataset) -> Iterator[Finding]:
+    """The entries in a race of winners whose steps cost more than one gradient."""
+    if "gradient_evaluations" not in data:
+        return
+    steps, work = data.attrs["steps"], data["gradient_evaluations"].values
+    for entry, counts in zip(data["entry"].values, work, strict=True):
+        finished = counts[~np.isposinf(counts)]
+        count = finished.mean() if len(finished) else 0.0
+        # A line search that takes the first point of every step has also evaluated the start.
+        if np.isnan(count) or count > steps + 1:
             many = "more than one gradient" if np.isnan(count) else f"{count / steps:.3g} gradients"
             text = f"{entry} takes {many} a step, so equal steps are unequal budgets."
             yield Finding(entry, UNEQUAL_WORK, text)
+
+
+def _change(ledger: Ledger, runs: np.ndarray, field: str) -> str:
+    ends = (ledger.signs[field] * median(runs[name]) for name in (f"{field}_start", field))
+    return f"its {ledger.names[field]} went from {' to '.join(told_apart(*ends))}"

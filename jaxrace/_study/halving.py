@@ -79,13 +79,13 @@ def _ranked(ledger: Ledger, entry: str, seeds: int) -> list[Trial]:
 
 def _recalled(ledger: Ledger, entry: str, leader: Trial) -> list[Trial]:
     """Dropped trials that deserve all the seeds, since the finalists had only been lucky."""
-    if np.isfinite(_cost_if_sound(ledger.runs(entry, leader))):
+    if _cost_if_sound(ledger.runs(entry, leader)) < np.inf:
         return []
     met = {trial: ledger.runs(entry, trial) for trial in ledger.searches[entry].trials}
     dropped = {
         t: _cost_if_sound(runs) for t, runs in met.items() if 0 < len(runs) < len(ledger.seeds)
     }
-    sound = sorted((t for t, cost in dropped.items() if np.isfinite(cost)), key=dropped.__getitem__)
+    sound = sorted((t for t, cost in dropped.items() if cost < np.inf), key=dropped.__getitem__)
     # As many again as have met every seed, so that a long way down takes few races.
     return sound[: sum(len(runs) == len(ledger.seeds) for runs in met.values())]
 

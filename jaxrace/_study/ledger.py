@@ -1,12 +1,13 @@
 """How every run of a tuning began and ended, so that no trial meets a seed twice."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from jaxrace._search.sweep import Sweep
+from jaxrace._study import margins
 from jaxrace._study.racing import Racing
 from jaxrace._study.trials import Search, Trial
 from jaxrace.stats import _choice as choice
@@ -15,8 +16,10 @@ from jaxrace.stats._sensitivity import starting_costs
 
 Trials = Mapping[str, Sequence[Trial]]  # by entry
 
-# "cost" is the ranking metric with lower better, and "tie" the loss that settles its ties.
-_FIELDS = ("cost", "cost_start", "tie", "tie_start", "loss", "loss_start", "diverged_at")
+# Scores with lower better. "cost" is the ranking metric, "fit" the same on the training set (the
+# loss, for a target), and "tie" the loss that settles ties and that a target is set on.
+_SCORES = ("cost", "fit", "tie", "loss")
+_FIELDS = (*_SCORES, *(f"{name}_start" for name in _SCORES), "diverged_at", "overflowed")
 RUN = np.dtype([(name, np.float64) for name in _FIELDS])
 
 
@@ -26,7 +29,8 @@ class Ledger:
     Attributes:
         seeds: The tuning seeds: just the first, once a race has shown that nothing is random.
         attrs: The attributes of the first race.
-        sign: Turns the metric into a cost, and back.
+        names: The metric behind each score of a `RUN`.
+        signs: For each of those scores, what turns its metric into a cost, and back.
     """
 
     def __init__(
@@ -41,33 +45,37 @@ class Ledger:
         self.racing, self.searches, self.metric = racing, searches, metric
         self.seeds, self.steps, self._record = seeds, steps, record
         self.attrs: dict[Any, Any] = {}
-        self.sign = 1
+        self.names: dict[str, str] = {}
+        self.signs: dict[str, int] = {}
         self._runs: dict[tuple[str, Trial, int], np.ndarray] = {}
 
     def runs(self, entry: str, trial: Trial, steps: int | None = None) -> np.ndarray:
         """A `RUN` for each seed that the trial has met."""
         return self._runs.get((entry, trial, steps or self.steps), np.empty(0, RUN))
 
+    def rounding(self, field: str, cost: float, start: float) -> float:
+        return margins.rounding(self.attrs, self.names[field], cost, start)
+
     def run(self, wanted: Trials, seeds: int, steps: int | None = None) -> None:
-        """See that each trial has met the first `seeds` seeds, in one race."""
+        """See that each trial has met the first `seeds` seeds, in as few races as can be."""
         steps, seeds = steps or self.steps, min(seeds, len(self.seeds))
-        entries: dict[str, Sweep] = {}
-        keys = []
+        batches = []
         for entry, trials in wanted.items():
             short = [t for t in dict.fromkeys(trials) if len(self.runs(entry, t, steps)) < seeds]
-            for members, sweep in self.searches[entry].sweeps(short):
-                name = entry
-                while name in entries or (name != entry and name in wanted):
-                    name += " "
-                entries[name] = sweep
-                keys += [(entry, trial, steps) for trial in members]
-        if not keys:
-            return
+            batches.append([(entry, batch) for batch in self.searches[entry].batches(short)])
+        for together in itertools.zip_longest(*batches):
+            self._race(dict(filter(None, together)), seeds, steps)
+
+    def _race(self, wanted: Trials, seeds: int, steps: int) -> None:
+        entries = {entry: self.searches[entry].sweep_of(trials) for entry, trials in wanted.items()}
+        keys = [(entry, trial, steps) for entry, trials in wanted.items() for trial in trials]
         met = min(len(self.runs(*key)) for key in keys)
-        record = self._record if steps == self.steps else 1
-        data = self.racing(entries, self.seeds[met:seeds], steps, record=record, keep="none").data
+        data = self.racing(
+            entries, self.seeds[met:seeds], steps, self.metric, record=self._record, keep="none"
+        ).data
         if not self.attrs:
-            self.attrs, self.sign = dict(data.attrs), choice.sign(data, self.metric)
+            self.attrs, self.names = dict(data.attrs), _names(data, self.metric)
+            self.signs = {field: choice.sign(data, name) for field, name in self.names.items()}
             self.seeds = self.seeds[:1] if data.attrs["deterministic"] else self.seeds
         for key, runs in zip(keys, as_runs(data, self.metric), strict=True):
             known = self.runs(*key)
@@ -88,8 +96,14 @@ class Ledger:
 def as_runs(data: xr.Dataset, metric: str) -> np.ndarray:
     """A race on one problem as a (config, seed) array of `RUN`."""
     runs = np.empty(data["diverged_at"].shape, RUN)
-    for field, name in (("cost", metric), ("tie", choice.default_metrics(data)[0]), ("loss",) * 2):
-        runs[field] = choice.final_costs(data, str(name))[0]
-        runs[f"{field}_start"] = starting_costs(data, str(name))
+    for field, name in _names(data, metric).items():
+        runs[field] = choice.final_costs(data, name)[0]
+        runs[f"{field}_start"] = starting_costs(data, name)
     runs["diverged_at"] = data["diverged_at"].values
+    runs["overflowed"] = data.get("overflowed", False)
     return runs
+
+
+def _names(data: xr.Dataset, metric: str) -> dict[str, str]:
+    fit = "loss" if metric == "steps_to_target" else metric.removeprefix("val_")
+    return {"cost": metric, "fit": fit, "tie": str(choice.default_metrics(data)[0]), "loss": "loss"}

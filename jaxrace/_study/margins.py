@@ -1,38 +1,43 @@
-"""How large a difference must be to matter."""
+"""How large a difference must be to matter.
 
+Nothing here but rounding error depends on where a score's zero lies, or on its unit.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
 import numpy as np
 
 from jaxrace.stats._robust import quantile
 
-# Below this share of the best entry's gain, an entry has not learned. A classifier gains about a
-# tenth by predicting every class alike, so data sets ask for more.
-_LEARNED_ON_FUNCTION, _LEARNED_ON_DATA = 0.05, 0.15
-_ANY_GAIN = 1e-4
+_LOSSES = ("loss", "val_loss", "test_loss")
 
 
 def median(values: np.ndarray) -> float:
     return float(quantile(values, 0.5))
 
 
-def margin(share: float, cost: float, start: float, dtype: str) -> float:
-    """A share of a cost, or of its gain if that is smaller, and no less than rounding error."""
-    if not np.isfinite(cost):
-        return 0.0
-    start, eps = start if np.isfinite(start) else 0.0, float(np.finfo(dtype).eps)
-    # Near a minimum the loss is quadratic, so parameters off by eps leave a loss of about eps².
-    rounding = max(16 * eps * abs(cost), 100 * eps**2 * abs(start))
-    return max(share * min(abs(cost), abs(start - cost)), rounding)
+def distance(a: float, b: float) -> float:
+    """How far apart two costs are; 0 if that is not finite."""
+    return abs(a - b) if np.isfinite(a) and np.isfinite(b) else 0.0
 
 
-def gain(runs: np.ndarray) -> float:
-    """How far the training loss typically fell."""
-    with np.errstate(invalid="ignore"):
-        return median(
-            np.where(np.isposinf(runs["loss"]), -np.inf, runs["loss_start"] - runs["loss"])
-        )
+def spread(costs: np.ndarray) -> float:
+    """The interquartile range of the finite costs."""
+    finite = costs[np.isfinite(costs)]
+    return distance(*quantile(finite, [0.25, 0.75]).tolist()) if len(finite) else 0.0
 
 
-def has_learned(runs: np.ndarray, best_gain: float, on_data: bool) -> bool:
-    size = abs(median(runs["loss_start"]))
-    share = _LEARNED_ON_DATA if on_data else _LEARNED_ON_FUNCTION
-    return gain(runs) > max(_ANY_GAIN * size, share * min(best_gain, size))
+def rounding(attrs: Mapping[Any, Any], metric: str, cost: float, start: float) -> float:
+    """The error that rounding may leave in a cost, in a race with these attributes."""
+    dtype = attrs["dtype"]
+    halves = json.loads(attrs.get("half_precision", "[]")) if metric in _LOSSES else []
+    returned = next((half["loss"] for half in halves if "loss" in half), dtype)
+    # The score's last operations each round it. And near a minimum the loss is quadratic, so
+    # parameters off by eps leave a loss of about eps² of its fall.
+    return max(
+        4 * float(jnp.finfo(returned).eps) * distance(cost, 0.0),
+        100 * float(jnp.finfo(dtype).eps) ** 2 * distance(cost, start),
+    )

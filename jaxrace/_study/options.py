@@ -1,18 +1,24 @@
 """From the arguments of `tune` and `compare`, as people type them, to their checked form."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
+
 from jaxrace import _options
-from jaxrace._arguments import as_real, finite_number, name_of, suggestion, whole_number
-from jaxrace._results.space import Space
+from jaxrace._arguments import as_real, finite_number, is_list, name_of, suggestion, whole_number
+from jaxrace._results.space import Space, check_names
 from jaxrace._results.values import label
 from jaxrace._search.sweep import Sweep
 from jaxrace.problems import Problem
 
 _COLUMNS = ("trials", "low", "high", "test_low", "test_high")
+# Trials are Python objects, and a tuning's table has 80 bytes for each trial on each seed.
+_MOST_TRIALS, _MOST_SEEDS, _MOST_TRIAL_SEEDS = 1_000_000, 1_000_000, 50_000_000
+_MOST_PROBLEMS = 10_000
 
 
 def as_entries(entries: Any) -> dict[str, Sweep]:
@@ -36,10 +42,12 @@ def as_problems(problem: Any) -> dict[str, Problem]:
         if not isinstance(name, str):
             raise ValueError(f"{name!r} cannot be the name of a problem. Use a string.")
         space = Space(sweep.axes, sweep.constants)
+        _check_size("problems", space.size, _MOST_PROBLEMS, "Sweep fewer.")
         members = [space.arguments(index) for index in range(space.size)]
         settings = [", ".join(f"{k}={label(m[k])}" for k in space.swept) for m in members]
+        repeats = Counter(settings)
         for index, (member, setting) in enumerate(zip(members, settings, strict=True)):
-            setting += f" #{index}" * (settings.count(setting) > 1)
+            setting += f" #{index}" * (repeats[setting] > 1)
             title = f"{name} ({setting})" if name and setting else name or setting
             with _options.blaming(_options.problem_title(title)):
                 made = sweep.factory(**member)
@@ -56,6 +64,39 @@ def check_argument_names(entries: Mapping[str, Sweep]) -> None:
                 f"The argument {name!r} of entry {entry!r} has the same name as a column of the "
                 "leaderboard. Rename it by wrapping the factory in a lambda."
             )
+
+
+def check_scoring(problem: Problem, entries: Mapping[str, Sweep]) -> None:
+    """Tuning skips some sets and metrics, whose faults must not wait for the winners' race."""
+
+    def scores(key: jax.Array) -> dict[str, jax.Array]:
+        params, state = problem.initial(key)
+        return problem.evaluate((params, state) if problem.has_state else params)
+
+    if problem.metrics or len(problem.scored) > 1:
+        spaces = {name: Space(each.axes, each.constants) for name, each in entries.items()}
+        check_names(spaces, None, jax.eval_shape(scores, jax.random.key(0)))
+
+
+def as_seeds(name: str, given: Any) -> Sequence[int]:
+    is_listed = is_list(given) or isinstance(given, tuple)
+    count = len(given[: _MOST_SEEDS + 1]) if is_listed else whole_number(name, given)
+    _check_size("seeds", count, _MOST_SEEDS, f"Lower {name}=: the default is 16.")
+    return _options.as_seeds(given)
+
+
+def as_trials(given: Any, entries: Mapping[str, Sweep], seeds: int) -> int:
+    trials = whole_number("trials", given)
+    _check_size("trials for an entry", trials, _MOST_TRIALS, "Lower trials=: the default is 64.")
+    total = sum(trials if s.distributions else min(trials, s.size) for s in entries.values())
+    fix = f"This one has {total:,} trials and {seeds:,} seeds: lower trials= or seeds=."
+    _check_size("pairs of a trial and a seed", total * seeds, _MOST_TRIAL_SEEDS, fix)
+    return trials
+
+
+def _check_size(what: str, count: int, most: int, fix: str) -> None:
+    if count > most:
+        raise ValueError(f"A study takes at most {most:,} {what}. {fix}")
 
 
 def as_limits(limits: Any, entries: Mapping[str, Sweep]) -> dict[str, tuple[float, float]]:
@@ -118,7 +159,7 @@ def as_metric(metric: Any, problem: Problem, target: float | None) -> str:
 def fresh_seeds(given: Any, used: Sequence[int], turn: int) -> Sequence[int]:
     """The seeds that score the winners on the problem in this `turn`."""
     with _options.blaming("report_seeds"):
-        seeds = _options.as_seeds(given)
+        seeds = as_seeds("report_seeds", given)
     if as_real(given) is not None:
         first = max(used) + 1 + turn * whole_number("report_seeds", given)
         return range(first, first + len(seeds))

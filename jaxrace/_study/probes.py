@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrace._study import margins
+from jaxrace._study.learning import Learning
 from jaxrace._study.ledger import Ledger
 from jaxrace._study.margins import median
 from jaxrace._study.ranges import HIGH, LOW, is_rate
@@ -18,8 +19,11 @@ from jaxrace.stats._intervals import difference
 NEIGHBOUR = 1.25  # the factor between a winner and its neighbours
 _EDGE_SEEDS = 8
 _INWARD = 0.15  # how far into the range an edge is compared
-_MATTERS = 0.01
-_MUCH_OF_GAIN, _MANY_TIMES = 0.1, 100
+MATTERS = 0.01  # the share of a score's room for improvement that an edge must gain
+# Nobody knows the best possible score. A noisy one is taken to lie at most this many interquartile
+# ranges of its seeds above it. On the digits network, zero loss is 8 or 9 of them away.
+_SPREADS_OF_ROOM = 10
+_MUCH_OF_GAIN = 0.1
 
 
 class Edge(NamedTuple):
@@ -28,6 +32,7 @@ class Edge(NamedTuple):
     Attributes:
         gain: How much better the end scores than a value further in.
         cramps: Whether that is enough to matter.
+        is_steep: Whether it matters even beside all that was gained since the start.
     """
 
     entry: str
@@ -35,6 +40,7 @@ class Edge(NamedTuple):
     side: int
     gain: float
     cramps: bool
+    is_steep: bool
 
 
 class Neighbours(NamedTuple):
@@ -54,7 +60,12 @@ def edges(ledger: Ledger, winners: Mapping[str, Trial]) -> list[Edge]:
     found = []
     for entry, winner in winners.items():
         field, cost, start = _standing(ledger, entry, winner)
-        matters = margins.margin(_MATTERS, cost, start, ledger.attrs["dtype"])
+        fall = room = margins.distance(start, cost)
+        spread = margins.spread(ledger.runs(entry, winner)[field])
+        # Seeds that tie, as on a count of steps, say nothing. With no randomness, any gain is real.
+        if spread or ledger.attrs["deterministic"]:
+            room = min(fall, _SPREADS_OF_ROOM * spread)
+        matters = max(MATTERS * room, ledger.rounding(field, cost, start))
         for name, side, *trials in near[entry] if np.isfinite(cost) else ():
             best, end, inner = (
                 ledger.runs(entry, trial)[field][:_EDGE_SEEDS] for trial in (winner, *trials)
@@ -62,21 +73,23 @@ def edges(ledger: Ledger, winners: Mapping[str, Trial]) -> list[Edge]:
             gain = median(difference(inner, end))
             is_outermost = _is_outermost(ledger.searches[entry], winner, name, side)
             if median(difference(end, best)) <= matters and (is_outermost or gain > matters):
-                found.append(Edge(entry, name, side, gain, gain > matters))
+                # A gain in the loss cannot be weighed against a gap in steps to a target.
+                is_steep = field != "cost" or gain > MATTERS * fall
+                found.append(Edge(entry, name, side, gain, gain > matters, is_steep))
     return found
 
 
-def way_to_learn(ledger: Ledger, entry: str) -> dict[str, int]:
+def way_to_learn(learning: Learning, entry: str) -> dict[str, int]:
     """The end of its rate beyond which an entry that never learned might: {} if it has no rate."""
+    ledger = learning.ledger
     search = ledger.searches[entry]
     for name in filter(is_rate, search.ranges):
         tried = [trial for trial in search.trials if len(ledger.runs(entry, trial))]
-        slowest = ledger.runs(entry, min(tried, key=lambda trial: search.number(trial, name)))
-        fastest = ledger.runs(entry, max(tried, key=lambda trial: search.number(trial, name)))
-        noise = _MATTERS * abs(median(slowest["loss_start"]))
-        if margins.gain(slowest) < -noise:
+        tried.sort(key=lambda trial: search.number(trial, name))
+        ledger.run({entry: [tried[LOW], tried[HIGH]]}, _EDGE_SEEDS)
+        if learning.is_harmed(ledger.runs(entry, tried[LOW])):
             return {name: LOW}
-        if margins.gain(fastest) >= -noise:
+        if not learning.is_harmed(ledger.runs(entry, tried[HIGH])):
             return {name: HIGH}
     return {}
 
@@ -90,8 +103,8 @@ def neighbours(ledger: Ledger, winners: Mapping[str, Trial], seeds: int) -> list
         for name, lower, higher in doubts[entry]:
             below, cost, above = (_cost(ledger, entry, t, seeds) for t in (lower, winner, higher))
             nearest, start = min(below, above), _standing(ledger, entry, winner)[2]
-            is_narrow = _is_much_worse(ledger, nearest, cost, start)
-            if is_narrow or cost - nearest > _MUCH_OF_GAIN * (start - cost):
+            is_narrow = nearest - cost > _much(ledger, cost, start)
+            if is_narrow or cost - nearest > _much(ledger, cost, start):
                 found.append(Neighbours(entry, name, below, cost, above))
     return found
 
@@ -124,13 +137,13 @@ def _doubts(
     """The winner's neighbours along each scale on which the trials show no broad optimum."""
     search, cost = ledger.searches[entry], _cost(ledger, entry, winner, seeds)
     field, _, start = _standing(ledger, entry, winner)
-    if field != "cost" or not cost < start:
+    if field != "cost" or not -np.inf < cost < start:
         return
     rivals = [
         trial
         for trial in search.trials
         if len(ledger.runs(entry, trial))
-        and not _is_much_worse(ledger, _cost(ledger, entry, trial, seeds), cost, start)
+        and _cost(ledger, entry, trial, seeds) - cost <= _much(ledger, cost, start)
     ]
     for name, span in search.ranges.items():
         value = search.number(winner, name)
@@ -147,9 +160,8 @@ def _doubts(
             yield name, lower, higher
 
 
-def _is_much_worse(ledger: Ledger, cost: float, best: float, start: float) -> bool:
-    many_times = _MANY_TIMES * margins.margin(1.0, best, start, ledger.attrs["dtype"])
-    return cost - best > min(_MUCH_OF_GAIN * (start - best), many_times)
+def _much(ledger: Ledger, cost: float, start: float) -> float:
+    return max(_MUCH_OF_GAIN * (start - cost), ledger.rounding("cost", cost, start))
 
 
 def _cost(ledger: Ledger, entry: str, trial: Trial, seeds: int) -> float:
@@ -162,5 +174,5 @@ def _standing(ledger: Ledger, entry: str, winner: Trial) -> tuple[str, float, fl
     That is the loss if the winner never reached the target that ranks.
     """
     runs = ledger.runs(entry, winner)
-    field = "cost" if np.isfinite(median(runs["cost"])) else "tie"
+    field = "cost" if median(runs["cost"]) < np.inf else "tie"
     return field, median(runs[field]), median(runs[f"{field}_start"])

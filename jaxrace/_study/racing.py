@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from jaxrace._race import race
 from jaxrace._result import Result
 from jaxrace._search.sweep import Sweep
+from jaxrace.problems import Problem
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Racing:
         steps_run: Every step of every run so far.
     """
 
-    problem: Any
+    problem: Problem
     options: Mapping[str, Any]
     checkpoint: Path | None
     report: Callable[[float], None]
@@ -31,8 +32,14 @@ class Racing:
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     def __call__(
-        self, entries: Mapping[str, Sweep], seeds: Sequence[int], steps: int, **options: Any
+        self,
+        entries: Mapping[str, Sweep],
+        seeds: Sequence[int],
+        steps: int,
+        only: str | None = None,
+        **options: Any,
     ) -> Result:
+        """One race. With `only`, it scores no more than ranking by that metric needs."""
         configs = sum(sweep.size for sweep in entries.values())
         work = configs * len(seeds) * steps
         # Widening adds work that nobody foresaw. The bar then slows, and never goes back.
@@ -41,7 +48,7 @@ class Racing:
             options["checkpoint"] = self.checkpoint / f"{next(self._numbers):03}"
         try:
             result = race(
-                self.problem,
+                self.problem if only is None else _for_ranking(self.problem, only),
                 entries,
                 steps=steps,
                 seeds=list(seeds),
@@ -60,3 +67,13 @@ class Racing:
         self._done, self.expected = done + span, max(self.expected - work, 0.0)
         self.steps_run += configs * steps if result.data.attrs["deterministic"] else work
         return result
+
+
+def _for_ranking(problem: Problem, metric: str) -> Problem:
+    # Any metric but the training loss is, or has its ties settled by, a validation score.
+    sets = ("",) if metric == "loss" else ("", "val_")
+    return replace(
+        problem,
+        scored={prefix: data for prefix, data in problem.scored.items() if prefix in sets},
+        metrics=tuple(each for each in problem.metrics if each.name == metric.removeprefix("val_")),
+    )

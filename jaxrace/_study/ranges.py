@@ -121,6 +121,8 @@ def range_of(
     factory: Any, name: str, values: Any, limits: tuple[float, float] | None
 ) -> Range | None:
     """The range of a distribution or a grid of numbers; None for any other axis."""
+    if isinstance(values, tuple):
+        values = np.array([value for value in values if math.isfinite(value)])
     if isinstance(values, Distribution):
         knots, log, is_geometric = np.array([values.lo, values.hi]), values.log, values.log
     else:

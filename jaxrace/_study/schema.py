@@ -29,7 +29,7 @@ def build(ledger: Ledger, winners: Mapping[str, Trial], found: list[Finding]) ->
             ("config", "seed", "step"), both, {"better": "lower" if sign > 0 else "higher"}
         )
 
-    ranking = ends("cost", ledger.sign)
+    ranking = ends("cost", ledger.signs["cost"])
     variables = {
         "loss": ends("loss"),
         ledger.metric: ranking[..., -1] if ledger.metric == "steps_to_target" else ranking,
@@ -38,6 +38,8 @@ def build(ledger: Ledger, winners: Mapping[str, Trial], found: list[Finding]) ->
             np.nan_to_num(runs["diverged_at"], nan=-1).astype("i4"),
         ),
     }
+    if (overflowed := runs["overflowed"] > 0).any():
+        variables["overflowed"] = (("config", "seed"), overflowed)
     arguments = [searches[entry].arguments(trial) for entry, trial in trials]
     coords = {
         "config": np.arange(len(trials)),

@@ -8,11 +8,11 @@ from typing import Any
 from jaxrace import _options
 from jaxrace._arguments import whole_number
 from jaxrace._progress import Progress
-from jaxrace._result import Result
 from jaxrace._results.schema import storable_attrs
 from jaxrace._search.sweep import Sweep
 from jaxrace._study import findings, options, schema
 from jaxrace._study.comparison import Comparison
+from jaxrace._study.learning import Learning
 from jaxrace._study.ledger import Ledger, as_runs
 from jaxrace._study.racing import Racing
 from jaxrace._study.search import search
@@ -20,8 +20,6 @@ from jaxrace._study.suite import Suite
 from jaxrace._study.trials import Search
 from jaxrace._study.tuning import Tuning
 from jaxrace.problems import Problem
-
-_TARGET_RECORDS = 100
 
 
 def tune(
@@ -51,8 +49,8 @@ def tune(
         entries: As for `race`, but distributions need no `.sample`.
         steps: The length of a run.
         trials: Configurations for each entry: a quasi-random sample of its distributions, or its
-            grid, thinned evenly if it is larger.
-        seeds: How many seeds the finalists meet, or a list of them.
+            grid, thinned evenly if it is larger. At most a million.
+        seeds: How many seeds the finalists meet, or a list of them. At most a million.
         metric: What to rank by: any metric but a `test_` one, or `"steps_to_target"`. By default
             the final `val_loss` where there is one, else the final `loss`.
         target: The loss to reach, for `steps_to_target`.
@@ -83,7 +81,7 @@ def tune(
     metric = options.as_metric(metric, problem, target)
     with Progress(progress, "Tuning") as report:
         racing = _racing(problem, target, _folder(checkpoint), memory, devices, report)
-        tuning, _ = plan.tune(racing, metric, 0)
+        tuning, _ = plan.tune(plan.ledger(racing, metric), 0)
         report(1.0)
     return tuning
 
@@ -127,6 +125,7 @@ def compare(
     for turn, (name, each) in enumerate(problems.items()):
         with _options.blaming(_options.problem_title(name if is_suite else "")):
             metrics[name] = options.as_metric(metric, each, targets[name])
+            options.check_scoring(each, plan.entries)
         fresh[name] = options.fresh_seeds(report_seeds, plan.seeds, turn)
 
     comparisons = {}
@@ -156,42 +155,36 @@ class _Plan:
     cut_short: bool
     sample_seed: int
 
-    def tune(self, racing: Racing, metric: str, reserve: int) -> tuple[Tuning, dict[str, Sweep]]:
-        """The tuning, and each entry's winner as a sweep of one."""
+    def ledger(self, racing: Racing, metric: str) -> Ledger:
         searches = {}
         for name, sweep in self.entries.items():
             with _options.blaming(f"Entry {name!r}"):
                 searches[name] = Search(sweep, self.trials, self.limits, self.sample_seed)
-        record = self._record(racing.problem, metric) or 1
-        ledger = Ledger(racing, searches, metric, self.seeds, self.steps, record)
+        # On a data set a target is seen only at the recorded steps. The default ones are the same
+        # in every race of this length.
+        record = None if metric == "steps_to_target" and racing.problem.data is not None else 1
+        return Ledger(racing, searches, metric, self.seeds, self.steps, record)
+
+    def tune(self, ledger: Ledger, reserve: int) -> tuple[Tuning, dict[str, Sweep]]:
+        """The tuning, and each entry's winner as a sweep of one."""
         winners, found = search(ledger, self.widen, self.cut_short, reserve)
-        runs = {entry: ledger.runs(entry, trial) for entry, trial in winners.items()}
-        found += findings.of_runs(runs, metric, racing.problem.data is not None)
-        best = {entry: searches[entry].arguments(trial) for entry, trial in winners.items()}
-        sweeps = {entry: next(searches[entry].sweeps([t]))[1] for entry, t in winners.items()}
+        best = {entry: ledger.searches[entry].arguments(t) for entry, t in winners.items()}
+        sweeps = {entry: ledger.searches[entry].sweep_of([t]) for entry, t in winners.items()}
         return Tuning(schema.build(ledger, winners, found), best), sweeps
 
     def compare(self, racing: Racing, metric: str, seeds: Sequence[int]) -> Comparison:
-        tuning, winners = self.tune(racing, metric, len(self.entries) * len(seeds) * self.steps)
-        result = racing(winners, seeds, self.steps, record=self._record(racing.problem, metric))
-        return _comparison(tuning, result, racing)
-
-    def _record(self, problem: Problem, metric: str) -> int | None:
-        """On a data set a target is seen only at the recorded steps, so those must be the same."""
-        return _TARGET_RECORDS if metric == "steps_to_target" and problem.data is not None else None
-
-
-def _comparison(tuning: Tuning, result: Result, racing: Racing) -> Comparison:
-    data, metric = result.data, tuning.data.attrs["metric"]
-    runs = dict(zip(map(str, data["entry"].values), as_runs(data, metric), strict=True))
-    found = [
-        *findings.of_runs(runs, metric, racing.problem.data is not None),
-        *(f for f in schema.findings_of(tuning.data) if f.kind not in findings.OF_RUNS),
-        *findings.of_work(result.leaderboard(), data.attrs["steps"]),
-    ]
-    steps_run = racing.steps_run - tuning.steps_run
-    data.attrs |= storable_attrs({"findings": found, "steps_run": steps_run})
-    return Comparison(tuning, result)
+        ledger = self.ledger(racing, metric)
+        tuning, winners = self.tune(ledger, len(self.entries) * len(seeds) * self.steps)
+        result = racing(winners, seeds, self.steps)
+        runs = dict(zip(winners, as_runs(result.data, metric), strict=True))
+        found = [
+            *findings.of_runs(Learning(ledger, runs)),
+            *(f for f in schema.findings_of(tuning.data) if f.kind not in findings.OF_RUNS),
+            *findings.of_work(result.data),
+        ]
+        steps_run = racing.steps_run - tuning.steps_run
+        result.data.attrs |= storable_attrs({"findings": found, "steps_run": steps_run})
+        return Comparison(tuning, result)
 
 
 def _plan(
@@ -206,11 +199,12 @@ def _plan(
 ) -> _Plan:
     entries = options.as_entries(entries)
     options.check_argument_names(entries)
+    seeds = options.as_seeds("seeds", seeds)
     return _Plan(
         entries,
         whole_number("steps", steps),
-        whole_number("trials", trials),
-        _options.as_seeds(seeds),
+        options.as_trials(trials, entries, len(seeds)),
+        seeds,
         bool(widen),
         options.as_limits(limits, entries),
         bool(cut_short),

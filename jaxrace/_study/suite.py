@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._results import lookup, storage
-from jaxrace._results.display import counted
+from jaxrace._results.display import counted, remarks
 from jaxrace._study.comparison import Comparison
 from jaxrace._study.display import Summarised, Summary
 
@@ -82,4 +82,5 @@ class Suite(Summarised, Mapping[str, Comparison]):
     def _summary(self) -> Summary:
         title = f"Comparisons on {counted(len(self), 'problem')}: {self.steps_run:,} steps in all"
         remark = "Scores are medians over fresh seeds. For verdicts, index by a problem's name."
-        return Summary(title, self.leaderboard(), [remark], self.warnings)
+        said = [f"{name}: {text}" for name in self for text in remarks(self[name].result.data)]
+        return Summary(title, self.leaderboard(), [remark, *said], self.warnings)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrace._results.values import to_python
+from jaxrace._results.values import is_number, to_python
 from jaxrace._search.distributions import Distribution, draw
+from jaxrace._search.selection import MAX_GROUPS
 from jaxrace._search.sweep import Sweep
 from jaxrace._study.ranges import HIGH, LOW, WIDENING, Range, range_of
 
@@ -36,7 +37,15 @@ class Search:
         self.sweep, self._seed = sweep, seed
         self._values = {name: values for axis in sweep.axes for name, values in axis.items()}
         self.names = list(self._values)
-        self.choices = {n: values for n, values in self._values.items() if not _is_numeric(values)}
+        self.choices = {
+            n: tuple(given) for n, given in self._values.items() if not _is_range(given)
+        }
+        # Ranges work in floats. These turn 1.0 back into the 1 of a list such as [0.1, 1].
+        self._as_given = {
+            name: {value: value for value in values}
+            for name, values in self._values.items()
+            if name not in self.choices and isinstance(values, tuple)
+        }
         self.ranges: dict[str, Range] = {}
         for name, values in self._values.items():
             if name not in self.choices and (
@@ -50,10 +59,7 @@ class Search:
 
     def arguments(self, trial: Trial) -> dict[str, Any]:
         """The factory's keyword arguments."""
-        swept = {
-            name: self.choices[name][item] if name in self.choices else item
-            for name, item in zip(self.names, trial, strict=True)
-        }
+        swept = {name: self._argument(trial, name) for name in self.names}
         return {name: to_python(value) for name, value in {**swept, **self.sweep.constants}.items()}
 
     def number(self, trial: Trial, name: str) -> float:
@@ -64,23 +70,22 @@ class Search:
             value if n == name else item for n, item in zip(self.names, trial, strict=True)
         )
 
-    def sweeps(self, trials: Sequence[Trial]) -> Iterator[tuple[list[Trial], Sweep]]:
-        """The trials as sweeps: one for each set of choices, so that each is traced once."""
+    def batches(self, trials: Sequence[Trial]) -> list[list[Trial]]:
+        """One batch of trials, or one for each set of choices if a race might refuse so many."""
+        names = self.choices if len(trials) > MAX_GROUPS else ()
         groups: dict[Trial, list[Trial]] = {}
         for trial in trials:
-            groups.setdefault(tuple(self.number(trial, n) for n in self.choices), []).append(trial)
-        for positions, members in groups.items():
-            numbers = {
-                name: np.array(column)
-                for name, column in zip(self.names, zip(*members, strict=True), strict=True)
-                if name not in self.choices
-            }
-            chosen = [
-                {name: (values[position],)}
-                for (name, values), position in zip(self.choices.items(), positions, strict=True)
-            ]
-            axes: Any = (*([numbers] if numbers else []), *chosen)
-            yield members, Sweep(self.sweep.factory, axes, self.sweep.constants)
+            groups.setdefault(tuple(self.number(trial, name) for name in names), []).append(trial)
+        return list(groups.values())
+
+    def sweep_of(self, trials: Sequence[Trial]) -> Sweep:
+        """The trials along one axis."""
+        axis = {}
+        for name in self.names:
+            column = tuple(self._argument(trial, name) for trial in trials)
+            is_array = name not in self.choices and len(set(map(type, column))) == 1
+            axis[name] = np.array(column) if is_array else column
+        return Sweep(self.sweep.factory, (axis,) if axis else (), self.sweep.constants)
 
     def extend(self, count: int, ends: Mapping[str, int]) -> list[Trial]:
         """Add up to `count` trials: beyond the given `ends`, or with none, among the others."""
@@ -146,13 +151,22 @@ class Search:
                     break
         return self.trials[start:]
 
+    def _argument(self, trial: Trial, name: str) -> Any:
+        item = trial[self.names.index(name)]
+        if name in self.choices:
+            return self.choices[name][item]
+        return self._as_given.get(name, {}).get(item, item)
+
     def _item(self, name: str, position: int) -> Any:
-        return int(position) if name in self.choices else self._values[name][position].item()
+        return int(position) if name in self.choices else to_python(self._values[name][position])
 
     def _order(self, name: str) -> np.ndarray:
         values = self._values[name]
         return np.arange(len(values)) if name in self.choices else np.argsort(values, kind="stable")
 
 
-def _is_numeric(values: Any) -> bool:
+def _is_range(values: Any) -> bool:
+    if isinstance(values, tuple) and all(map(is_number, values)):
+        # A list that holds both 1 and 1.0 means something by their types.
+        return len(set(values)) == len({(type(value), value) for value in values})
     return isinstance(values, Distribution) or getattr(values, "ndim", None) == 1

@@ -1,5 +1,6 @@
 """`Tuning`: what `tune` returns."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._results import coordinates, lookup, storage
-from jaxrace._results.display import counted
+from jaxrace._results.display import counted, remarks
+from jaxrace._results.values import snapshot
 from jaxrace._study import schema
 from jaxrace._study.display import Summarised, Summary
 from jaxrace._study.findings import Finding
@@ -29,7 +31,17 @@ class Tuning(Summarised):
 
     def __init__(self, data: xr.Dataset, best: Mapping[str, dict[str, Any]] | None = None) -> None:
         self.data = data
-        self._best = best or schema.stored_best(data)
+        self._best = snapshot(best) or schema.stored_best(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds what a file would, and so none of the user's code."""
+        return Tuning, (self.data,)
+
+    def __copy__(self) -> "Tuning":
+        return Tuning(self.data, self._best)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tuning":
+        return Tuning(copy.deepcopy(self.data, memo), self._best)
 
     @property
     def steps_run(self) -> int:
@@ -62,7 +74,7 @@ class Tuning(Summarised):
                 f"Every configuration of {entry!r} {how} on more than a quarter of the seeds, so "
                 "none is best. Try other learning rates, or for a target more steps."
             )
-        return dict(self._best[entry])
+        return snapshot(self._best[entry])
 
     def leaderboard(self) -> pd.DataFrame:
         """The entries, best first, by their interquartile mean over the tuning seeds.
@@ -94,7 +106,7 @@ class Tuning(Summarised):
             "winners, and so flatter them. `compare` scores on fresh seeds."
         )
         title = headline("Tuning", self.data, self.steps_run)
-        return Summary(title, self.leaderboard(), [remark], self.warnings)
+        return Summary(title, self.leaderboard(), [remark, *remarks(self.data)], self.warnings)
 
 
 NO_RANDOMNESS = "Nothing here is random, so each score is one run's and has no interval."

@@ -1,5 +1,6 @@
 """Whether one entry beats another, in one sentence."""
 
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,8 +18,11 @@ from jaxrace.stats._intervals import Estimate, paired_difference, seeds_needed
 from jaxrace.stats._sensitivity import starting_costs
 
 _ERROR_RATE = 0.05
-# Two implementations of one rule differ by rounding, and paired seeds would find that significant.
-_NEGLIGIBLE = 1e-3
+# Two implementations of one rule round their constants differently, as if one's rate were off by
+# about 1e-5, and paired seeds would find that significant. Such a change moves a score by less than
+# this share of its spread over seeds, or of its movement in the last tenth of the run.
+_NEGLIGIBLE, _LATE = 1e-3, 0.9
+_SETS = {"": "training", "val_": "validation", "test_": "test"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,10 +55,10 @@ def judge(report: xr.Dataset, tuning: xr.Dataset, a: str, b: str, metric: str) -
     value, low, high = duel.estimate
     reason = next(_doubts(duel, tuning), None)
     if reason is not None:
-        sentence = f"Cannot tell {a} from {b}: {reason}."
+        clauses = [f"Cannot tell {a} from {b}: {reason}"]
     else:
-        sentence = f"{duel.leader} beats {duel.trailer}: {duel.lead}"
-        sentence += "".join(f"; {remark}" for remark in _remarks(duel, tuning)) + "."
+        clauses = [f"{duel.leader} beats {duel.trailer}: {duel.lead}", *_remarks(duel, tuning)]
+    sentence = "; ".join([*clauses, *_basis(report, metric)]) + "."
     shown = (value, low, high) if duel.sign > 0 else (-value, -high, -low)
     return Verdict(a, b, metric, None if reason else duel.leader, *shown, sentence)
 
@@ -71,6 +75,7 @@ class _Duel:
     def __init__(self, report: xr.Dataset, a: str, b: str, metric: str) -> None:
         self.report, self.a, self.b, self.metric = report, a, b, metric
         rows = [lookup.entry_positions(report)[entry][0] for entry in (a, b)]
+        self.rows = dict(zip((a, b), rows, strict=True))
         self.costs = dict(zip((a, b), choice.final_costs(report, metric)[0, rows], strict=True))
         self.start = margins.median(starting_costs(report, metric)[rows[0]])
         self.sign, self.seeds = choice.sign(report, metric), report.sizes["seed"]
@@ -88,7 +93,18 @@ class _Duel:
     @property
     def is_negligible(self) -> bool:
         cost = margins.median(self.costs[self.leader])
-        return self.gap <= margins.margin(_NEGLIGIBLE, cost, self.start, self.report.attrs["dtype"])
+        rounding = margins.rounding(self.report.attrs, self.metric, cost, self.start)
+        return self.gap <= max(rounding, _NEGLIGIBLE * min(map(self._movement, self.costs)))
+
+    def _movement(self, entry: str) -> float:
+        """How much an entry's score varies over seeds, or still changes at the end."""
+        costs, steps = self.costs[entry], self.report["step"].values
+        if "step" not in self.report[self.metric].dims:
+            return margins.distance(margins.median(costs), 0.0)  # a count, whose zero is real
+        late = np.flatnonzero(steps <= _LATE * steps[-1])[-1] or 1
+        curves = self.sign * self.report[self.metric].values[self.rows[entry], :, late:]
+        changes = list(map(margins.distance, curves.min(axis=1), curves.max(axis=1)))
+        return max(margins.spread(costs), margins.median(np.array(changes)))
 
     @property
     def is_chance(self) -> bool:
@@ -98,11 +114,18 @@ class _Duel:
     def lead(self) -> str:
         """The leader's advantage and its interval, in words."""
         if math.isinf(self.gap):
-            failures = int(np.isinf(self.costs[self.trailer]).sum())
-            how = "never reached the target" if self.metric == "steps_to_target" else "diverged"
-            return (
-                f"{self.trailer} {how}" + f" on {failures} of {self.seeds} seeds" * self.is_random
-            )
+            failed = int(np.isposinf(self.costs[self.trailer]).sum())
+            perfect = int(np.isneginf(self.costs[self.leader]).sum())
+            diverged = (self.report["diverged_at"].values[self.rows[self.trailer]] >= 0).sum()
+            if perfect > failed:
+                how = f"{self.leader}'s {self.metric} is perfect"
+            elif self.metric == "steps_to_target":
+                how = f"{self.trailer} never reached the target"
+            elif diverged < failed:
+                how = f"{self.trailer}'s {self.metric} is the worst possible"
+            else:
+                how = f"{self.trailer} diverged"
+            return how + f" on {max(perfect, failed)} of {self.seeds} seeds" * self.is_random
         way = "lower" if self.sign > 0 else "higher"
         lead = f"{self.leader}'s {self.metric} is {way} by {cell(self.gap, 3)}"
         if not self.is_random:
@@ -128,12 +151,15 @@ def _doubts(duel: _Duel, tuning: xr.Dataset) -> Iterator[str]:
             f"{counted(duel.seeds, 'seed')} {'is' if duel.seeds == 1 else 'are'} too few for any "
             f"verdict {among}, which takes report_seeds={needed} or more"
         )
-    if all(np.isinf(margins.median(costs)) for costs in duel.costs.values()):
+    typical = set(map(margins.median, duel.costs.values()))
+    if typical == {math.inf}:
         yield f"neither typically has a finite {duel.metric}"
+    if typical == {-math.inf}:
+        yield f"both typically have a perfect {duel.metric}"
+    if np.array_equal(*duel.costs.values()):
+        yield f"their {duel.metric} is the same" + " on every seed" * duel.is_random
     if duel.is_negligible and not duel.is_chance:
         yield f"their {duel.metric} differs by {cell(duel.gap, 3)}, which rounding could explain"
-    if np.array_equal(*duel.costs.values()):
-        yield f"their {duel.metric} is the same on every seed"
     if duel.is_chance:
         yield f"{duel.lead}, which could be chance"
     for finding in duel.findings:
@@ -161,3 +187,13 @@ def _remarks(duel: _Duel, tuning: xr.Dataset) -> Iterator[str]:
         finding.entry == duel.leader and finding.kind == UNEQUAL_WORK for finding in duel.findings
     ):
         yield "but it takes more than one gradient a step"
+
+
+def _basis(report: xr.Dataset, metric: str) -> Iterator[str]:
+    """How many examples the metric was scored on, if it has any and the file says."""
+    name = str(choice.default_metrics(report)[0]) if metric == "steps_to_target" else metric
+    prefix = max(filter(name.startswith, _SETS), key=len)
+    for sets in json.loads(report.attrs.get("examples", "[]")):
+        scored, whole = sets[prefix]
+        part = f"a sample of {scored:,} of the" if scored < whole else "all"
+        yield f"scored on {part} {counted(whole, f'{_SETS[prefix]} example')}"

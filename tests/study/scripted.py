@@ -1,6 +1,8 @@
 """A stand-in for `race` whose entries say how they end, so that the truth is known.
 
-An entry's factory returns `seed -> final loss`, or `seed -> {metric: final value}`.
+An entry's factory returns `seed -> final loss`, or `seed -> {metric: final value}`. The dict may
+also give a run's `overflowed`, `steps_to_target` and `gradient_evaluations`. A metric whose name
+ends in "reward" is better when higher.
 """
 
 import zlib
@@ -14,6 +16,13 @@ from jaxrace._results.space import Space
 
 START = 100.0
 PROBLEM = jaxrace.Problem.from_function(lambda x: x**2, start=10.0, name="scripted")
+REWARDED = jaxrace.Problem.from_data(
+    lambda x, batch: x**2,
+    10.0,
+    np.zeros(4, np.float32),
+    split=(0.5, 0.5),
+    metrics={"reward": (lambda x, batch: x, "higher")},
+)
 
 
 def noise(*labels):
@@ -40,6 +49,8 @@ class Race:
     def __init__(self):
         self.runs = []  # (entry, arguments, seed, steps)
         self.options = []
+        self.start = START
+        self.attrs = {}
 
     def __call__(self, problem, entries, *, steps, seeds, progress, **options):
         spaces = {name: Space(each.axes, each.constants) for name, each in entries.items()}
@@ -49,23 +60,28 @@ class Race:
             for arguments in map(space.arguments, range(space.size)):
                 ends = map(entries[name].factory(**arguments), seeds)
                 finals.append([end if isinstance(end, dict) else {"loss": end} for end in ends])
-                self.runs += [(name.strip(), arguments, seed, steps) for seed in seeds]
-        metrics = {
-            name: np.array([[[[START, end[name]] for end in row] for row in finals]])
+                self.runs += [(name, arguments, seed, steps) for seed in seeds]
+        ends = {
+            name: np.array([[[end[name] for end in row] for row in finals]])
             for name in finals[0][0]
         }
+        overflowed = ends.pop("overflowed", np.False_)
+        counts = {n: ends.pop(n, None) for n in ("steps_to_target", "gradient_evaluations")}
+        attrs = {"problem": "scripted", "steps": steps, "deterministic": 0, "dtype": "float32"}
         progress(1.0)
         data = build_dataset(
-            metrics=metrics,
-            better=dict.fromkeys(metrics, "lower"),
-            diverged_at=np.where(np.isinf(metrics["loss"][..., 1]), 1, -1),
+            metrics={n: np.stack(np.broadcast_arrays(self.start, x), -1) for n, x in ends.items()},
+            better={name: "higher" if name.endswith("reward") else "lower" for name in ends},
+            diverged_at=np.where(np.isposinf(ends["loss"]), 1, -1),
             entries=spaces,
             seeds=np.array(seeds),
             steps=np.array([0, steps]),
-            attrs={"problem": "scripted", "steps": steps, "deterministic": 0, "dtype": "float32"},
-            **dict.fromkeys(["steps_to_target", "gradient_evaluations", "params", "final_params"]),
-            **dict.fromkeys(["leaves", "problems"]),
+            attrs=attrs | self.attrs,
+            **counts,
+            **dict.fromkeys(["params", "final_params", "leaves", "problems"]),
         )
+        if overflowed.any():
+            data["overflowed"] = ("config", "seed"), overflowed[0]
         return Result(data, entries=spaces)
 
     def tried(self, entry, name="learning_rate"):

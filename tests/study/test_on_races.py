@@ -1,5 +1,9 @@
 """Studies of real optimizers, and their files."""
 
+import copy
+import dataclasses
+import pickle
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -61,6 +65,43 @@ def test_two_implementations_of_one_rule_have_no_winner():
     assert [w.split()[0] for w in study.warnings if "gradients a step" in w] == ["L-BFGS"]
 
 
+@pytest.mark.parametrize("noise", [0.0, 0.5])
+@pytest.mark.parametrize("shift", [0.0, -1000.0])
+def test_a_constant_rounded_another_way_is_no_win(noise, shift):
+    problem = jaxrace.Problem.from_function(lambda p: p @ p + shift, (3, 2), noise=noise)
+    entries = {"ours": jaxrace.adam(0.02), "optax": optax.adam(0.02 * (1 + 1e-5))}
+    study = jaxrace.compare(problem, entries, steps=100, seeds=1)
+    assert study.verdict("ours", "optax").winner is None
+
+
+def test_a_constant_added_to_a_noisy_bowl_changes_nothing():
+    def study(shift):
+        problem = jaxrace.Problem.from_function(lambda p: p @ p + shift, (3, 2), noise=3.0)
+        entries = {
+            "tuned": sweep(jaxrace.sgd, learning_rate=log_grid(1e-3, 1, 7)),
+            "restless": jaxrace.sgd(0.1),
+        }
+        return jaxrace.compare(problem, entries, steps=100, report_seeds=32)
+
+    plain = study(0.0)
+    assert plain.verdict("tuned", "restless").winner == "tuned"
+    for shifted in map(study, (1000.0, -1000.0)):
+        assert shifted.best("tuned") == plain.best("tuned")
+        assert shifted.warnings == plain.warnings
+        assert shifted.verdict("tuned", "restless").winner == "tuned"
+
+
+def test_an_error_names_the_entry_as_it_was_given():
+    def factory(learning_rate, kind):
+        if kind == "second":
+            raise ValueError("No such kind.")
+        return jaxrace.sgd(learning_rate)
+
+    entries = {"mine": sweep(factory, learning_rate=[0.01, 0.1], kind=["first", "second"])}
+    with pytest.raises(ValueError, match=r"^Entry 'mine'.*No such kind"):
+        jaxrace.tune(problems.bowl(), entries, steps=5)
+
+
 def test_choices_that_cannot_be_traced_are_tuned_with_a_hundred_trials():
     entry = sweep(jaxrace.sgd, learning_rate=log_grid(1e-3, 1, 50), momentum=[None, 0.5])
     problem = problems.bowl(noise=0.1)
@@ -101,6 +142,69 @@ def test_a_metric_where_higher_is_better(classifier):
     assert study.verdict("slow", "fast", "test_loss").low > 0
     with pytest.raises(ValueError, match="cannot rank"):
         study.leaderboard("val_size")
+
+
+@pytest.mark.parametrize(
+    ("metric", "needed"),
+    [
+        ("val_accuracy", {"loss", "accuracy", "val_loss", "val_accuracy"}),
+        ("val_loss", {"loss", "val_loss"}),
+        ("loss", {"loss"}),
+    ],
+)
+def test_tuning_scores_only_what_it_needs(classifier, monkeypatch, metric, needed):
+    scored = []
+
+    def race(*arguments, **options):
+        result = jaxrace.race(*arguments, **options)
+        scored.append({name for name, x in result.data.items() if "step" in x.dims})
+        return result
+
+    monkeypatch.setattr("jaxrace._study.racing.race", race)
+    study = jaxrace.compare(classifier, jaxrace.sgd(0.5), steps=10, seeds=2, metric=metric)
+    assert scored == [needed, set(classifier.evaluate(classifier.start))]
+    whole = jaxrace.race(classifier, jaxrace.sgd(0.5), steps=10, seeds=2, record=1)
+    np.testing.assert_allclose(study.tuning.data[metric], whole.data[metric], rtol=1e-5)
+
+
+def test_a_fault_in_what_tuning_skips_is_found_first(classifier, race):
+    broken = classifier.metrics[1]._replace(function=lambda weights, state, batch: batch["z"])
+    with pytest.raises(KeyError, match="z"):
+        jaxrace.compare(dataclasses.replace(classifier, metrics=(broken,)), optax.sgd(1), steps=5)
+    assert race.options == []
+
+
+@pytest.mark.parametrize(
+    ("eval_size", "basis"),
+    [("all", "all 100 validation"), (64, "a sample of 64 of the 100 validation")],
+)
+def test_a_verdict_says_how_many_examples_it_rests_on(eval_size, basis):
+    problem = jaxrace.Problem.from_data(
+        lambda w, batch: ((w - batch) ** 2).mean(),
+        3.0,
+        np.random.default_rng(0).normal(size=400).astype(np.float32),
+        batch_size=8,
+        split=(0.5, 0.25, 0.25),
+        eval_size=eval_size,
+    )
+    entries = {"slow": jaxrace.sgd(0.02), "fast": jaxrace.sgd(0.1), "twin": optax.sgd(0.1)}
+    suite = jaxrace.compare({"mean": problem}, entries, steps=20, seeds=1)
+    study = suite["mean"]
+    for rival in ("slow", "twin"):
+        assert str(study.verdict("fast", rival)).endswith(f"; scored on {basis} examples.")
+    assert "100 test examples" in str(study.verdict("fast", "slow", "test_loss"))
+    for shown in (suite, study, study.tuning):
+        assert ("Scores rest on a sample" in repr(shown)) == (eval_size != "all")
+
+
+def test_on_data_tuning_sees_the_arrivals_of_a_race_and_equal_ones_tie(classifier):
+    entries = {"a": jaxrace.sgd(0.1), "b": jaxrace.sgd(0.1001), "fast": jaxrace.sgd(1.0)}
+    options = {"steps": 300, "seeds": 2, "target": 0.5}
+    study = jaxrace.compare(classifier, entries, metric="steps_to_target", **options)
+    arrivals = jaxrace.race(classifier, entries, **options).data["steps_to_target"]
+    np.testing.assert_array_equal(study.tuning.data["steps_to_target"], arrivals)
+    assert study.verdict("a", "b").winner is None
+    assert study.verdict("a", "fast").winner == "fast"
 
 
 @pytest.mark.parametrize(
@@ -158,6 +262,24 @@ def test_studies_load_as_they_were_saved(classic, suite, tmp_path):
     path.write_bytes(path.read_bytes()[:5000])
     with pytest.raises(ValueError, match="truncated"):
         jaxrace.load(path)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_live_study_can_be_copied(clone):
+    def factory(learning_rate, shape):
+        return jaxrace.sgd(lambda step: learning_rate * shape(step))
+
+    entries = {
+        "a": sweep(factory, learning_rate=[0.01, 0.05, 0.2], shape=lambda step: 1.0),
+        "b": jaxrace.sgd(0.01),
+    }
+    suite = jaxrace.compare({"bowl": problems.bowl(noise=0.1)}, entries, steps=20, seeds=2)
+    study = suite["bowl"]
+    for each in (study.tuning, study, suite):
+        copied = clone(each)
+        assert (type(copied), repr(copied)) == (type(each), repr(each))
+    assert copied["bowl"].verdict("a", "b") == study.verdict("a", "b")
+    assert copied["bowl"].best("a")["learning_rate"] == study.best("a")["learning_rate"]
 
 
 def test_an_interrupted_comparison_resumes_to_the_same_bits(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from study.scripted import PROBLEM, START, constant, valley
 
 import jaxrace
-from jaxrace import log_grid, log_uniform, sweep, uniform
+from jaxrace import Sweep, log_grid, log_uniform, sweep, uniform
 
 tune = functools.partial(jaxrace.tune, PROBLEM, steps=90)
 RATES = log_uniform(1e-4, 1)
@@ -166,6 +166,45 @@ def test_our_own_decays_stay_legal(race, way):
     assert 0 <= race.tried("factory", "b2")[0] < race.tried("factory", "b2")[-1] < 1
 
 
+def test_a_mix_of_ints_and_floats_is_a_range_whose_values_keep_their_types(race):
+    given = (0.1, 1, 10)
+    tuning = tune(Sweep(valley(300.0), ({"learning_rate": given},)))
+    assert tuning.best()["learning_rate"] == pytest.approx(300, rel=0.3)
+    passed = [arguments["learning_rate"] for _, arguments, *_ in race.runs]
+    assert {repr(rate) for rate in passed if rate in given} == {"0.1", "1", "10"}
+
+    tuning = tune(Sweep(lambda beta: lambda seed: 1 + 50 * beta, ({"beta": (0, 0.5, 0.9)},)))
+    assert repr(tuning.best()) == "{'beta': 0}"
+    assert "beta, 0, is at the lower edge" in tuning.warnings[0]
+    assert {repr(arguments["beta"]) for _, arguments, *_ in race.runs if "beta" in arguments} == {
+        "0",
+        "0.5",
+        "0.9",
+    }
+
+
+def test_an_int_and_its_float_are_two_choices(race):
+    entry = Sweep(lambda share: lambda seed: 1 + isinstance(share, int), ({"share": (1, 1.0)},))
+    assert repr(tune(entry).best()) == "{'share': 1.0}"
+
+
+def test_best_is_what_was_tuned_whatever_is_edited_later(race):
+    options = [{"sizes": [1]}, {"sizes": [2]}]
+    tuning = tune(sweep(lambda option: lambda seed: option["sizes"][0], option=options))
+    options[0]["sizes"].append(5)
+    tuning.best()["option"]["sizes"].clear()
+    assert tuning.best() == {"option": {"sizes": [1]}}
+
+
+@pytest.mark.parametrize("trials", [16, 200])
+def test_races_know_entries_by_their_own_names(race, trials):
+    entry = sweep(valley(), learning_rate=RATES, kind=["x", "y"])
+    tuning = tune({"a": entry, "a ": entry}, trials=trials)
+    assert {name for name, *_ in race.runs} == {"a", "a "}
+    assert len({repr(run[1]) for run in race.runs if run[0] == "a"}) >= trials
+    assert tuning.best("a")["learning_rate"] == pytest.approx(0.01, rel=0.3)
+
+
 def test_no_decay_and_no_clipping_are_no_edges(race):
     def factory(weight_decay, clip):
         return lambda seed: 1 + weight_decay + 1 / clip
@@ -205,6 +244,10 @@ def test_a_search_that_missed_a_far_better_neighbour_says_so(race):
     ("arguments", "message"),
     [
         ({"trials": 0}, "trials must be"),
+        ({"trials": 10**12}, "at most 1,000,000 trials"),
+        ({"seeds": 10**9}, "at most 1,000,000 seeds. Lower seeds="),
+        ({"seeds": range(10**30)}, "at most 1,000,000 seeds"),
+        ({"seeds": 10**6, "trials": 10**6}, "at most 50,000,000 pairs"),
         ({"metric": "los"}, "Did you mean 'loss'"),
         ({"metric": "steps_to_target"}, "needs target="),
         ({"limits": {"lr": (0, 1)}}, "Did you mean 'learning_rate'"),

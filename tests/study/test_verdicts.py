@@ -167,6 +167,37 @@ def test_a_narrow_interval_is_shown_with_enough_digits(race):
     assert "-78.2997 to -78.2988" in repr(study)
 
 
+@pytest.mark.parametrize(
+    ("problem", "options", "message"),
+    [
+        (PROBLEM, {"report_seeds": 10**9}, "at most 1,000,000 seeds. Lower report_seeds="),
+        (sweep(lambda a, b: PROBLEM, a=range(10**4), b=range(10**4)), {}, "10,000 problems"),
+    ],
+)
+def test_huge_sizes_are_refused_before_any_race(race, problem, options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxrace.compare(problem, around(1, "a"), steps=5, **options)
+    assert race.runs == []
+
+
+def test_work_is_that_of_the_whole_run(race):
+    def entry(count):
+        return constant(
+            lambda seed: {
+                "loss": 1.0 if seed % 8 else np.inf,
+                "steps_to_target": 2.0,
+                "gradient_evaluations": count if seed % 8 else np.inf,
+            }
+        )
+
+    counts = {"plain": 10.0, "easy": 11.0, "search": 25.0, "unknown": np.nan}
+    study = compare({name: entry(count) for name, count in counts.items()}, target=2)
+    assert [warning.split(" a step")[0] for warning in study.warnings] == [
+        "search takes 2.5 gradients",
+        "unknown takes more than one gradient",
+    ]
+
+
 def test_verdicts_need_two_known_entries(race):
     study = compare({"Adam": around(1, "a"), "SGD": around(2, "b")})
     with pytest.raises(ValueError, match="Did you mean 'Adam'"):
