@@ -101,9 +101,10 @@ def of_budgets(searches: Mapping[str, Search], cut_short: bool) -> Iterator[Find
 
 def of_runs(learning: Learning) -> Iterator[Finding]:
     """What the runs of each entry's winner show."""
+    is_random = not learning.ledger.attrs["deterministic"]
     for entry, own in learning.runs.items():
         diverged, failed = (own["diverged_at"] >= 0).sum(), np.isposinf(own["cost"]).sum()
-        seeds = f" on {{}} of {len(own)} seeds" if len(own) > 1 else ""
+        seeds = f" on {{}} of {len(own)} seeds" if is_random and len(own) > 1 else ""
         if overflows := learning.overflows(entry):
             reason = f"{entry}'s state or squared gradient overflowed{seeds.format(overflows)}"
             fix = "Clip the gradients or rescale the loss"
