@@ -188,7 +188,8 @@ def test_numeric_arguments_are_traced_and_mean_what_plain_ones_do(name):
     factory, static = FACTORIES[name], STATIC.get(name, set())
     defaults = {key: p.default for key, p in inspect.signature(factory).parameters.items()}
     arguments = {**defaults, **arguments_of(factory)}
-    numbers = {k: [v] for k, v in arguments.items() if type(v) in (int, float)}
+    # optax leaves out a weight decay of exactly 0.
+    numbers = {k: [0.25 if v == 0 else v] for k, v in arguments.items() if type(v) in (int, float)}
 
     def traced_by(function):
         entry = sweep(function, **{**arguments_of(factory), **numbers})
@@ -275,7 +276,8 @@ def own_loop(optimizer, steps, reuses):
 
 @pytest.mark.parametrize("reuses", [True, False])
 def test_gradients_are_counted_as_in_optaxs_own_loop_and_not_after_arrival(reuses, x64):
-    optimizer = optax.lbfgs() if reuses else build("backtracking")
+    backtracking = optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(30))
+    optimizer = optax.lbfgs() if reuses else backtracking
     curve, counts = own_loop(optimizer, 40, reuses)
     target = float(curve[20] + curve[19]) / 2
     entries = {"Searching": optimizer, "Adam": optax.adam(0.5), "SAM": build("opaque sam")}
