@@ -74,7 +74,7 @@ def test_a_start_with_no_loss_is_explained_and_can_be_left():
         return jax.numpy.log(p["a"]) ** 2 + p["b"] ** 2
 
     noise = {"a": 0.1, "b": 0.0}
-    problem = Problem.from_function(f, {"a": 2.0, "b": 1.0}, noise=noise, bounds=(-3, 3))
+    problem = Problem.from_function(f, {"a": 2.0, "b": 1.0}, noise=noise, plot_bounds=(-3, 3))
     box = explore(problem, jaxrace.sgd(0.1), steps=5)
     np.testing.assert_allclose(box.result.data.params[0, 0, 0, :, 1], 0.8 ** np.arange(6), 1e-5)
     box.sliders[None]["start x"].value = -1
@@ -86,7 +86,9 @@ def test_a_start_with_no_loss_is_explained_and_can_be_left():
 
 def test_a_problems_own_arguments_redraw_its_contours():
     def stretched(k):
-        return Problem.from_function(lambda p: p[0] ** 2 + k * p[1] ** 2, (1, 1), bounds=(-2, 2))
+        return Problem.from_function(
+            lambda p: p[0] ** 2 + k * p[1] ** 2, (1, 1), plot_bounds=(-2, 2)
+        )
 
     with jax.enable_x64(True):
         box = explore(sweep(stretched, k=[1.0, 30.0]), jaxrace.sgd(0.0), steps=2)

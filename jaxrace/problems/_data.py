@@ -1,7 +1,6 @@
 """Checking a data set, splitting it, and choosing the examples on which it is scored."""
 
 import contextlib
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,10 +12,12 @@ from jaxrace._arguments import finite_number, is_traced, whole_number
 from jaxrace.problems._points import leaf_name
 
 Split = Sequence[float] | Mapping[str, Any] | None
+EvalSize = int | str | Mapping[str, int | str] | None
 
 _SETS = {"": "training", "val_": "validation", "test_": "test"}
-# Scoring 100 times on this many batches (of at least 64) costs about as much as 300 steps.
-_SCORED_BATCHES, _HELD_OUT_BATCHES = 10, 4
+_PREFIXES = {"train": "", "val": "val_", "test": "test_"}
+# Enough for the shape of a training curve that ranks nothing, at the cost of a few steps.
+_TRAINING_SAMPLE = 512
 
 
 def length(data: Any) -> int:
@@ -28,16 +29,18 @@ def prepare(
     batch_size: int | None,
     split: Split,
     split_seed: int,
-    eval_size: int | str | None,
+    eval_size: EvalSize,
 ) -> dict[str, Any]:
     """The fields `data`, `scored` and `batch_size` of a Problem."""
-    arrays = jax.tree.map_with_path(_as_array, data, is_leaf=_holds_rows)
-    examples = _common_length(arrays)
+    arrays = _as_arrays(data, "data")
+    examples = length(arrays)
     if isinstance(split, Mapping):
-        arrays, members = _with_given_sets(arrays, split, split_seed)
-        examples = length(arrays)
+        sources = _given_sets(arrays, split)
+        shuffle = random_state("split_seed", split_seed).permutation
+        members = {prefix: shuffle(length(source)) for prefix, source in sources.items()}
     else:
         members = split_rows(examples, split, split_seed)
+        sources = dict.fromkeys(members, arrays)
     for prefix, rows in members.items():
         if not len(rows):
             raise ValueError(
@@ -52,14 +55,17 @@ def prepare(
             f"{training} training examples."
         )
 
-    def take(rows: np.ndarray) -> Any:
-        return jax.tree.map(lambda leaf: jax.device_put(leaf[np.sort(rows)]), arrays)
+    sizes = _scored_sizes(eval_size, members)
 
-    train = take(members[""])
-    scored, sizes = {}, _scored_sizes(eval_size, members, batch if batch < training else examples)
-    for prefix, rows in members.items():
-        is_whole = prefix == "" and sizes[prefix] >= training
-        scored[prefix] = train if is_whole else take(rows[: sizes[prefix]])
+    def take(prefix: str, size: int | None) -> Any:
+        rows = np.sort(members[prefix][:size])
+        return jax.tree.map(lambda leaf: jax.device_put(leaf[rows]), sources[prefix])
+
+    train = take("", None)
+    scored = {
+        prefix: train if prefix == "" and size >= training else take(prefix, size)
+        for prefix, size in sizes.items()
+    }
     return {
         "data": train,
         "scored": scored,
@@ -74,10 +80,8 @@ def split_rows(examples: int, split: Sequence[float] | None, seed: int) -> dict[
     return dict(zip(_SETS, np.split(shuffled, _cuts(split, examples)), strict=False))
 
 
-def _with_given_sets(
-    train: Any, given: Mapping[str, Any], seed: int
-) -> tuple[Any, dict[str, np.ndarray]]:
-    """All sets end to end, and the rows of each, for data that comes already split."""
+def _given_sets(train: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays of each set, by its prefix, for data that comes already split."""
     if "val" not in given or not given.keys() <= {"val", "test"}:
         raise ValueError(
             "A split of your own is {'val': data} or {'val': data, 'test': data}, with the "
@@ -85,20 +89,13 @@ def _with_given_sets(
         )
     sets = {"": train}
     for name in sorted(given, reverse=True):
-        convert = functools.partial(_as_array, root=f"split[{name!r}]")
-        sets[f"{name}_"] = arrays = jax.tree.map_with_path(
-            convert, given[name], is_leaf=_holds_rows
-        )
-        _common_length(arrays, f"split[{name!r}]")
+        sets[_PREFIXES[name]] = arrays = _as_arrays(given[name], f"split[{name!r}]")
         if _row_form(arrays) != _row_form(train):
             raise ValueError(
                 f"split[{name!r}] must have the structure of data, and rows of the same shapes "
                 "and kinds of number."
             )
-    shuffle, first, members = random_state("split_seed", seed).permutation, 0, {}
-    for prefix, arrays in sets.items():
-        members[prefix], first = first + shuffle(length(arrays)), first + length(arrays)
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *sets.values()), members
+    return sets
 
 
 def _row_form(arrays: Any) -> Any:
@@ -113,14 +110,21 @@ def random_state(name: str, seed: int) -> np.random.RandomState:
     return np.random.RandomState(seed)
 
 
-def _scored_sizes(eval_size: Any, members: Mapping[str, np.ndarray], batch: int) -> dict[str, int]:
-    if isinstance(eval_size, str) and eval_size == "all":
-        return {prefix: len(rows) for prefix, rows in members.items()}
-    if eval_size is not None:
-        return dict.fromkeys(members, whole_number("eval_size, if it is not 'all',", eval_size))
-    batch = max(batch, 64)
-    held_out = {p: min(len(rows), _HELD_OUT_BATCHES * batch) for p, rows in members.items() if p}
-    return {"": _SCORED_BATCHES * batch - sum(held_out.values()), **held_out}
+def _scored_sizes(eval_size: EvalSize, members: Mapping[str, np.ndarray]) -> dict[str, int]:
+    sizes = {prefix: len(rows) for prefix, rows in members.items()}
+    names = [name for name, prefix in _PREFIXES.items() if prefix in members]
+    if not isinstance(eval_size, Mapping):
+        eval_size = {} if eval_size is None else dict.fromkeys(names, eval_size)
+    if "val_" in members and "train" not in eval_size:
+        sizes[""] = _TRAINING_SAMPLE
+    for name, size in eval_size.items():
+        if name not in names:
+            raise ValueError(
+                f"eval_size has the key {name!r}, but the sets of this problem are {names}."
+            )
+        if not (isinstance(size, str) and size == "all"):
+            sizes[_PREFIXES[name]] = whole_number("eval_size, if it is not 'all',", size)
+    return sizes
 
 
 def _cuts(split: Sequence[float] | None, examples: int) -> list[int]:
@@ -144,8 +148,25 @@ def _holds_rows(value: Any) -> bool:
     return isinstance(value, list) and _holds_rows(value[0])
 
 
-def _as_array(path: Any, leaf: Any, root: str = "data") -> Any:
-    name = leaf_name(root, path)
+def _as_arrays(data: Any, root: str) -> Any:
+    # JAX's sparse matrices are pytrees, whose leaves are not rows.
+    arrays = jax.tree.map_with_path(
+        lambda path, leaf: _as_array(leaf_name(root, path), leaf),
+        data,
+        is_leaf=lambda node: _holds_rows(node) or _densifier(node) is not None,
+    )
+    _require_common_length(arrays, root)
+    return arrays
+
+
+def _densifier(leaf: Any) -> str | None:
+    """The method that makes a sparse matrix dense."""
+    return next((name for name in ("toarray", "todense") if hasattr(type(leaf), name)), None)
+
+
+def _as_array(name: str, leaf: Any) -> Any:
+    if method := _densifier(leaf):
+        raise TypeError(f"{name} is a sparse matrix. Make it dense with .{method}().")
     if is_traced(leaf) and jnp.ndim(leaf):
         return leaf
     given = _as_numbers(name, leaf)
@@ -153,46 +174,78 @@ def _as_array(path: Any, leaf: Any, root: str = "data") -> Any:
     with np.errstate(over="ignore"):
         array = given.astype(dtype, copy=False)
     is_float = jnp.issubdtype(dtype, jnp.inexact)
-    bad = ~np.isfinite(array) if is_float else array != given
-    if bad.any():
-        where = tuple(np.argwhere(bad)[0])
+    is_good = np.isfinite(array) if is_float else array == given
+    if not is_good.all():
+        where = _first(~is_good)
         reason = f"does not fit in {dtype}" if np.isfinite(given[where]) else "is not finite"
         value = str(given[where]).replace("nan", "NaN")
-        column = f" of column {leaf.columns[where[1]]!r}" if hasattr(leaf, "columns") else ""
-        raise ValueError(f"{name} has {value} in row {where[0]}{column}, which {reason}.")
+        raise ValueError(f"{name} has {value} in {_cell(leaf, where)}, which {reason}.")
     return array
 
 
+def _first(is_bad: np.ndarray) -> tuple[Any, ...]:
+    return np.unravel_index(is_bad.argmax(), is_bad.shape)
+
+
+def _column_names(leaf: Any) -> Any:
+    # An Arrow table's `columns` are the data, and a DataFrame's columns are also its attributes.
+    is_arrow = hasattr(type(leaf), "column_names")
+    return leaf.column_names if is_arrow else getattr(leaf, "columns", ())
+
+
+def _cell(leaf: Any, where: tuple[Any, ...]) -> str:
+    names = _column_names(leaf)
+    return f"row {where[0]}" + (f" of column {names[where[1]]!r}" if len(names) else "")
+
+
+def _refuse_missing(name: str, is_missing: Any) -> None:
+    if np.any(is_missing):
+        raise ValueError(
+            f"{name} has a masked or null value in row {_first(np.atleast_1d(is_missing))[0]}. "
+            "Drop such rows, or fill the gaps and put a mask in data for the loss to use."
+        )
+
+
+def _refuse_nulls(name: str, leaf: Any) -> None:
+    """Arrow and Polars keep nulls beside the values, and NumPy may be given the values alone."""
+    if hasattr(type(leaf), "is_null"):
+        _refuse_missing(name, np.asarray(leaf.is_null()))
+    elif hasattr(type(leaf), "schema"):
+        for column in _column_names(leaf):
+            _refuse_nulls(f"{name}[{column!r}]", leaf[column])
+
+
 def _as_numbers(name: str, leaf: Any) -> np.ndarray:
+    _refuse_nulls(name, leaf)
     try:
-        given = np.asarray(leaf)
+        given = np.asanyarray(leaf)  # which keeps a mask, even one that a file's variable gives
     except ValueError:
         raise ValueError(f"The rows of {name} differ in length. Pad them to one length.") from None
+    _refuse_missing(name, np.ma.getmask(given))
+    given = np.asarray(given)
     if given.ndim == 0:
-        fix = " Make it dense with .toarray()." if hasattr(leaf, "toarray") else ""
         raise ValueError(
-            f"{name} must be an array with one row an example, not a {type(leaf).__name__}.{fix}"
+            f"{name} must be an array with one row an example, not a {type(leaf).__name__}."
         )
     if given.dtype.kind not in "OSUMm":
         return given
     if given.dtype == object:  # as pandas gives for mixed or nullable columns
         with contextlib.suppress(TypeError, ValueError):
             return given.astype(float)
-    for column in getattr(leaf, "columns", ()):
-        _as_numbers(f"{name}[{column!r}]", leaf[column].to_numpy())
+    for column in _column_names(leaf):
+        _as_numbers(f"{name}[{column!r}]", np.asarray(leaf[column]))
     raise TypeError(
         f"{name} must hold only numbers, with none missing. Fill gaps, and encode text and dates."
     )
 
 
-def _common_length(arrays: Any, root: str = "data") -> int:
+def _require_common_length(arrays: Any, root: str) -> None:
     lengths = {leaf_name(root, p): len(leaf) for p, leaf in jax.tree.leaves_with_path(arrays)}
     if not any(lengths.values()):
         raise ValueError(f"{root} holds no examples.")
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{name} has {count}" for name, count in lengths.items())
         raise ValueError(f"Every array in {root} needs the same number of rows, but {listed}.")
-    return length(arrays)
 
 
 def _first_leaf(arrays: Any) -> str:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrace._arguments import whole_number
-from jaxrace.problems import _datasets
+from jaxrace.problems import _data, _datasets
 from jaxrace.problems._layers import apply_dense, classifier, dense, initialiser
 from jaxrace.problems._problem import Problem
 
@@ -23,7 +23,7 @@ def digits_mlp(
     batch_size: int | None = 64,
     split: Sequence[float] | None = (0.6, 0.2, 0.2),
     split_seed: int = 0,
-    eval_size: int | str | None = None,
+    eval_size: _data.EvalSize = None,
 ) -> Problem:
     """A ReLU network, 64-64-10 by default, that reads handwritten digits.
 
@@ -61,7 +61,7 @@ def digits_cnn(
     batch_size: int | None = 32,
     split: Sequence[float] | None = (0.6, 0.2, 0.2),
     split_seed: int = 0,
-    eval_size: int | str | None = None,
+    eval_size: _data.EvalSize = None,
 ) -> Problem:
     """Unpadded 3 × 3 convolutions with ReLUs, then a linear layer, on the digits of `digits_mlp`.
 

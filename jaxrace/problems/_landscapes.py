@@ -178,7 +178,7 @@ def _six_hump_camel(p: jax.Array) -> jax.Array:
 def monkey_saddle(*, start: Any = (1.0, 0.001), noise: Any = 0.0) -> Problem:
     """A saddle with no curvature at the origin: `x³ - 3xy²`. Scored by its value.
 
-    It has no minimum, so a run that escapes falls until it counts as diverged. Rank by
+    It has no minimum, so a run that escapes falls until it overflows. Rank by
     `steps_to_target`, with a target such as -1, to see which escapes first.
     """
     return _planar(_monkey_saddle, start, noise, None, (-2, 2))
@@ -196,7 +196,9 @@ def _planar(f: _Loss, start: Any, noise: Any, minima: Any, bounds: Any) -> Probl
             "rosenbrock, rastrigin, ackley, styblinski_tang or quadratic."
         )
     bounds = np.broadcast_to(bounds, (2, 2))
-    return Problem.from_function(f, start, noise=noise, minimum=minima, bounds=bounds, name=name)
+    return Problem.from_function(
+        f, start, noise=noise, minimum=minima, plot_bounds=bounds, name=name
+    )
 
 
 def _any_dimension(
@@ -207,4 +209,6 @@ def _any_dimension(
     if (dimension := vector_length(name, start)) < least:
         raise ValueError(f"{name} has at least {least} dimensions, but start has {dimension}.")
     minimum, bounds = np.full(dimension, best), np.resize(bounds, (dimension, 2))
-    return Problem.from_function(f, start, noise=noise, minimum=minimum, bounds=bounds, name=name)
+    return Problem.from_function(
+        f, start, noise=noise, minimum=minimum, plot_bounds=bounds, name=name
+    )

@@ -21,7 +21,7 @@ def logistic_regression(
     batch_size: int | None = 32,
     split: Sequence[float] | None = (0.6, 0.2, 0.2),
     split_seed: int = 0,
-    eval_size: int | str | None = None,
+    eval_size: _data.EvalSize = None,
 ) -> Problem:
     """A convex problem on real data: a linear classifier that starts from zero.
 
@@ -67,7 +67,7 @@ def sparse_logistic(
     batch_size: int | None = 32,
     split: Sequence[float] | None = (0.6, 0.2, 0.2),
     split_seed: int = 0,
-    eval_size: int | str | None = None,
+    eval_size: _data.EvalSize = None,
 ) -> Problem:
     """The case that AdaGrad was made for (Duchi, Hazan and Singer, 2011): rare, telling features.
 

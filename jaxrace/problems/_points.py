@@ -101,7 +101,7 @@ def as_bounds(bounds: Any, start: Any) -> Any:
         if len(pairs) in (1, coordinates):
             return np.broadcast_to(pairs, (coordinates, 2))
     raise ValueError(
-        f"bounds must be (low, high), or one such pair for each coordinate; got {bounds!r}."
+        f"plot_bounds must be (low, high), or one such pair for each coordinate; got {bounds!r}."
     )
 
 

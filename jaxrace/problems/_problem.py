@@ -1,8 +1,9 @@
 """`Problem`: the one form in which the engine meets a function or a model."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,29 @@ import jax.numpy as jnp
 from jaxrace._arguments import name_of
 from jaxrace.problems import _data, _noise, _parameters, _points
 from jaxrace.problems._calls import Adapted, real_scalar, require_function
+from jaxrace.problems._chunks import call_in_chunks
 from jaxrace.problems._frameworks import refuse_blueprint
 from jaxrace.problems._metrics import Metric, as_metrics
 
 _STATIC = {"static": True}
+_P = ParamSpec("_P")
+
+
+def _refusing_bounds(build: Callable[_P, "Problem"]) -> Callable[_P, "Problem"]:
+    """In SciPy `bounds=` is a constraint, so whoever passes it may mean either of two things."""
+
+    @functools.wraps(build)
+    def checked(*arguments: _P.args, **keywords: _P.kwargs) -> "Problem":
+        if "bounds" in keywords:
+            raise TypeError(
+                "from_function takes no bounds. For the window of pictures, pass plot_bounds=. "
+                "To keep the parameters in a box, write f of an unbounded z, with "
+                "p = low + (high - low) * jax.nn.sigmoid(z), or clip each update in the "
+                "optimizer: see 'Constraints' in docs/problems.md."
+            )
+        return build(*arguments, **keywords)
+
+    return checked
 
 
 @jax.tree_util.register_dataclass
@@ -29,8 +49,8 @@ class Problem:
         minimum: The known minima, one row each, or None.
         bounds: The plotting window, one `(low, high)` row a coordinate, or None.
         data: The training set, or None for a function.
-        scored: The fixed sets on which losses and metrics are recorded, by the prefix of their
-            names: `""`, `"val_"` and `"test_"`.
+        scored: The sets, or fixed samples of them, on which losses and metrics are recorded, by
+            the prefix of their names: `""`, `"val_"` and `"test_"`.
         set_sizes: Each of those prefixes, with the number of examples in its whole set.
     """
 
@@ -51,6 +71,7 @@ class Problem:
     scored: Mapping[str, Any] = field(default_factory=lambda: {"": None})
 
     @classmethod
+    @_refusing_bounds
     def from_function(
         cls,
         f: Callable[[Any], Any],
@@ -59,7 +80,7 @@ class Problem:
         noise: Any = 0.0,
         gradient: Callable[[Any], Any] | None = None,
         minimum: Any = None,
-        bounds: Any = None,
+        plot_bounds: Any = None,
         name: str | None = None,
     ) -> "Problem":
         """The problem of minimising `f(params)`.
@@ -72,7 +93,7 @@ class Problem:
                 each coordinate. `problems.replay(draws)` adds recorded noise instead.
             gradient: Replaces `jax.grad(f)`: your own, or `problems.central_difference(f)`.
             minimum: The point at which `f` is least, or several such points, for pictures.
-            bounds: The window for pictures: `(low, high)`, or one such pair a coordinate.
+            plot_bounds: The window for pictures: `(low, high)`, or one such pair a coordinate.
             name: What results call the problem. By default, the name of `f`.
 
         Example:
@@ -93,7 +114,7 @@ class Problem:
             gradient=gradient,
             noise=_noise.as_noise(noise),
             minimum=_points.as_minima(minimum, point),
-            bounds=_points.as_bounds(bounds, point),
+            bounds=_points.as_bounds(plot_bounds, point),
             name=name or name_of(f),
         )
 
@@ -108,7 +129,7 @@ class Problem:
         split: _data.Split = None,
         metrics: Mapping[str, Any] | None = None,
         split_seed: int = 0,
-        eval_size: int | str | None = None,
+        eval_size: _data.EvalSize = None,
         name: str | None = None,
     ) -> "Problem":
         """The problem of fitting a model to `data` by minibatches.
@@ -126,9 +147,9 @@ class Problem:
                 `(metric, "lower")` to say which way is better. Usual names, such as "accuracy"
                 and "error", need no direction.
             split_seed: Chooses which examples fall in which set.
-            eval_size: How many examples of each set are scored, or "all". By default ten
-                batches in all, of at least 64 each: up to four of the validation set, up to four
-                of the test set, and the rest of the training set.
+            eval_size: How many examples of each set are scored: a number, "all", or a dict of
+                those by "train", "val" and "test". By default all, but only 512 of the training
+                set where there is a validation set to rank by.
             name: What results call the problem. By default, the name of `loss`.
 
         Example:
@@ -159,7 +180,7 @@ class Problem:
         split: _data.Split = None,
         metrics: Mapping[str, Any] | None = None,
         split_seed: int = 0,
-        eval_size: int | str | None = None,
+        eval_size: _data.EvalSize = None,
         name: str | None = None,
     ) -> "Problem":
         """`from_data` for a model with dropout, or with state such as batch statistics.
@@ -205,13 +226,22 @@ class Problem:
 
     def scores(self, params: Any, state: Any) -> dict[str, jax.Array]:
         """`evaluate`, with the parameters and the model's state given apart."""
+        names = ["loss", *(metric.name for metric in self.metrics)]
         scores = {}
         for prefix, batch in self.scored.items():
-            scores[f"{prefix}loss"] = self.batch_loss(params, state, batch, None)[0]
-            for metric in self.metrics:
-                value = metric.function(params, state, batch)
-                scores[prefix + metric.name] = real_scalar(f"The metric {metric.name!r}", value)
+            if batch is None:
+                values = self._score((params, state), batch)
+            else:
+                rows = self.batch_size or _data.length(self.data)
+                values = call_in_chunks(self._score, (params, state), batch, rows)
+            scores |= {prefix + name: value for name, value in zip(names, values, strict=True)}
         return scores
+
+    def _score(self, model: tuple[Any, Any], batch: Any) -> list[jax.Array]:
+        return [self.batch_loss(*model, batch, None)[0]] + [
+            real_scalar(f"The metric {metric.name!r}", metric.function(*model, batch))
+            for metric in self.metrics
+        ]
 
     def batch_loss(
         self, params: Any, state: Any, batch: Any, key: jax.Array | None

@@ -52,7 +52,7 @@ def quadratic(
     if start is None:
         start = np.ones(size) if axes is None else axes.sum(axis=0)
     return Problem.from_function(
-        quadratic, start, noise=noise, minimum=np.zeros(size), bounds=(-2, 2)
+        quadratic, start, noise=noise, minimum=np.zeros(size), plot_bounds=(-2, 2)
     )
 
 
@@ -78,7 +78,7 @@ def noisy_quadratic(dimension: int = 100, batch_size: Any = 1) -> Problem:
         lambda key: jax.random.normal(key, (size,)),
         noise=(curvatures / _from_one_up("batch_size", batch_size)) ** 0.5,
         minimum=np.zeros(size),
-        bounds=np.tile((-3, 3), (size, 1)),
+        plot_bounds=np.tile((-3, 3), (size, 1)),
     )
 
 

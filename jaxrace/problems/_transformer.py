@@ -27,7 +27,7 @@ def tiny_transformer(
     batch_size: int | None = 32,
     split: Sequence[float] | None = (0.6, 0.2, 0.2),
     split_seed: int = 0,
-    eval_size: int | str | None = None,
+    eval_size: _data.EvalSize = None,
 ) -> Problem:
     """A causal transformer that reads random tokens and must then give them in reverse.
 

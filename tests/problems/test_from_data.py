@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from jax.experimental import sparse
 
 import jaxrace
 from jaxrace import Problem
@@ -54,8 +55,9 @@ def test_full_batch_descent_equals_a_numpy_loop():
         ([tuple(row) for row in X], tuple(Y)),
         (pd.DataFrame(X, columns=["a", "b"]), pd.Series(Y, index=range(20, 0, -1))),
         (pd.DataFrame(X).astype({0: "Float64"}), pd.Series(Y, dtype="Float64")),
+        (np.ma.array(X), np.ma.masked_equal(Y, -999)),
     ],
-    ids=["float64", "lists", "tuples", "pandas", "nullable"],
+    ids=["float64", "lists", "tuples", "pandas", "nullable", "nothing masked"],
 )
 def test_data_may_come_in_any_array_like(data):
     x, y = line(data=data).data
@@ -95,11 +97,13 @@ def test_the_sets_share_out_every_example_by_seed():
 @pytest.mark.parametrize(
     ("settings", "sizes"),
     [
-        ({"batch_size": 8}, [128, 256, 256]),
-        ({"batch_size": 100}, [200, 400, 400]),
+        ({"batch_size": 8}, [512, 1000, 1000]),
+        ({"batch_size": 100}, [512, 1000, 1000]),
+        ({}, [512, 1000, 1000]),
         ({"batch_size": 8, "eval_size": 50}, [50, 50, 50]),
         ({"batch_size": 8, "eval_size": "all"}, [3000, 1000, 1000]),
-        ({}, [3000, 1000, 1000]),
+        ({"eval_size": {"val": 200}}, [512, 200, 1000]),
+        ({"eval_size": {"train": "all", "test": 10, "val": 10**6}}, [3000, 1000, 10]),
     ],
 )
 def test_how_many_examples_are_scored(settings, sizes):
@@ -107,6 +111,17 @@ def test_how_many_examples_are_scored(settings, sizes):
     assert [len(rows) for rows in problem.scored.values()] == sizes
     trained_on = [np.isin(rows, problem.data).mean() for rows in problem.scored.values()]
     assert trained_on == [1, 0, 0]
+
+
+def test_a_training_set_that_ranks_is_scored_whole_and_kept_once():
+    problem = numbered(5000, batch_size=8)
+    assert problem.scored[""] is problem.data
+    assert problem.loss(1.0) == 4999 / 2
+
+
+def test_a_sample_ignores_the_batch_size():
+    small, large = (numbered(5000, split=(0.6, 0.4), batch_size=size) for size in (8, 900))
+    np.testing.assert_array_equal(small.scored[""], large.scored[""])
 
 
 def test_every_metric_is_taken_on_every_set():
@@ -161,6 +176,16 @@ def spoilt(array, value):
     return array
 
 
+MASKED = np.ma.masked_equal(spoilt(Y, -999), -999)
+
+
+class FileVariable:
+    """Gives a masked array when it is read, as a variable of netCDF4 does."""
+
+    def __array__(self, dtype=None, copy=None):
+        return MASKED
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -176,6 +201,12 @@ def spoilt(array, value):
         ({"data": {"x": [[1, 2], [3]]}}, r"rows of data\['x'\] differ in length"),
         ({"data": {"x": X, "classes": 3}}, r"data\['classes'\] must be an array"),
         ({"data": (scipy.sparse.csr_array(X), Y)}, r"data\[0\].*toarray"),
+        ({"data": (sparse.BCOO.fromdense(X), Y)}, r"data\[0\] is a sparse .*\.todense\(\)"),
+        ({"data": sparse.BCSR.fromdense(X)}, r"data is a sparse .*\.todense\(\)"),
+        ({"data": (X, MASKED)}, r"data\[1\] has a masked or null value in row 3"),
+        ({"data": np.ma.masked_equal(spoilt(X, 0), 0)}, "data has a masked .* in row 3"),
+        ({"data": (X, FileVariable())}, r"data\[1\] has a masked"),
+        ({"split": {"val": (X, MASKED)}}, r"split\['val'\]\[1\] has a masked"),
         ({"data": (X[:0], Y[:0])}, "no examples"),
         ({"data": {}}, "no examples"),
         ({"batch_size": 21}, r"batch_size=21 .* data\[0\] has 20 training examples"),
@@ -188,6 +219,9 @@ def spoilt(array, value):
         ({"split": 0.2}, r"such as \(0.8, 0.2\)"),
         ({"split_seed": 2**32}, "split_seed"),
         ({"eval_size": "most"}, "eval_size"),
+        ({"eval_size": {"train": 0}}, "eval_size.*positive whole number"),
+        ({"eval_size": {"val": 5}}, r"key 'val', but the sets of this problem are \['train'\]"),
+        ({"eval_size": {"valid": 5}, "split": (0.5, 0.5)}, r"'valid'.*\['train', 'val'\]"),
         ({"init": {"w": np.zeros(2, np.int32)}}, r"params\['w'\] has dtype int32"),
         ({"init": {"w": np.zeros(2), "b": 0}}, r"params\['b'\] has dtype int"),
         ({"init": {"act": jnp.tanh}}, r"params\['act'\] is a .*not an array"),
@@ -203,6 +237,24 @@ def spoilt(array, value):
 def test_bad_input_is_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         line(**arguments)
+
+
+def test_arrow_nulls_are_named_and_full_columns_serve():
+    pa = pytest.importorskip("pyarrow")
+    table = pa.table({"a": [1.0, 2.0, 3.0], "b": [True, None, False]})
+    for data, name in [
+        (table, r"data\['b'\]"),
+        (table.to_batches()[0], r"data\['b'\]"),
+        ({"y": table["b"]}, r"data\['y'\]"),
+        ({"y": pa.array([5, None, 5]).dictionary_encode()}, r"data\['y'\]"),
+    ]:
+        with pytest.raises(ValueError, match=f"{name} has a masked or null value in row 1"):
+            line(data=data)
+    with pytest.raises(ValueError, match="NaN in row 1 of column 'c'"):
+        line(data=pa.table({"a": [1.0, 2.0], "c": [0.0, np.nan]}))
+    with pytest.raises(TypeError, match=r"data\['t'\] must hold only numbers"):
+        line(data=pa.table({"a": [1.0], "t": ["cat"]}))
+    assert line(data=table.select(["a"])).data.tolist() == [[1], [2], [3]]
 
 
 def test_drawn_integer_parameters_are_named_before_compiling():

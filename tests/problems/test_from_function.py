@@ -1,5 +1,7 @@
 """`Problem.from_function`, with its gradients and noise."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,7 +63,7 @@ def test_a_start_built_in_float32_keeps_its_digits_for_float64():
 
 
 def test_editing_the_given_arrays_changes_nothing():
-    given = {"noise": np.ones(2), "minimum": np.zeros(2), "bounds": np.array([-1.0, 1.0])}
+    given = {"noise": np.ones(2), "minimum": np.zeros(2), "plot_bounds": np.array([-1.0, 1.0])}
     start, draws = np.ones(2), np.ones((3, 2))
     made = Problem.from_function(squares, start, **given), problems.replay(draws)
     before = [np.array(leaf) for leaf in jax.tree.leaves(made)]
@@ -83,13 +85,24 @@ def test_problems_that_differ_in_numbers_share_a_program_and_stack():
     both = jax.tree.map(lambda *leaves: np.stack(leaves), near, far)
     assert jax.vmap(first_loss)(both).tolist() == [1, 40]
 
-    other = Problem.from_function(squares, (0, 2), minimum=(0, 0), bounds=(-5, 5), name="bowl")
+    other = Problem.from_function(squares, (0, 2), minimum=(0, 0), plot_bounds=(-5, 5), name="bowl")
     assert first_loss(other) == 4
+
+
+def test_the_manuals_constraints_reach_the_corner_of_the_box():
+    page = (Path(__file__).parents[2] / "docs/problems.md").read_text(encoding="utf-8")
+    recipe = page.split("## Constraints")[1].split("```")[1].removeprefix("python")
+    ends = []
+    exec(
+        recipe,
+        {"jax": jax, "jnp": jnp, "jaxrace": jaxrace, "Problem": Problem, "print": ends.append},
+    )
+    np.testing.assert_allclose(ends, np.ones((2, 2)), atol=1e-3)
 
 
 def test_minima_and_bounds_become_rows():
     problem = Problem.from_function(
-        squares, {"y": 1, "x": 2}, minimum=[{"y": 4, "x": 3}, {"x": 5, "y": 6}], bounds=(0, 9)
+        squares, {"y": 1, "x": 2}, minimum=[{"y": 4, "x": 3}, {"x": 5, "y": 6}], plot_bounds=(0, 9)
     )
     assert problem.minimum.tolist() == [[3, 4], [5, 6]]
     assert problem.bounds.tolist() == [[0, 9], [0, 9]]
@@ -172,8 +185,9 @@ def test_a_bad_recording_is_refused(draws):
         ({"minimum": 0.0}, "minimum is the point"),
         ({"minimum": [(0, 0), (1,)]}, "minimum is the point"),
         ({"minimum": (0, np.nan)}, "minimum is the point"),
-        ({"bounds": (1, -1)}, r"bounds must be \(low, high\)"),
-        ({"bounds": [(0, 1)] * 3}, r"bounds must be \(low, high\)"),
+        ({"bounds": (-1, 1)}, r"plot_bounds=\. To keep the parameters in a box"),
+        ({"plot_bounds": (1, -1)}, r"plot_bounds must be \(low, high\)"),
+        ({"plot_bounds": [(0, 1)] * 3}, r"plot_bounds must be \(low, high\)"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message):
