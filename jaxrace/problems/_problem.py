@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxrace._arguments import name_of
 from jaxrace.problems import _data, _noise, _parameters, _points
 from jaxrace.problems._calls import Adapted, real_scalar, require_function
-from jaxrace.problems._chunks import call_in_chunks
+from jaxrace.problems._chunks import call_on_each
 from jaxrace.problems._frameworks import refuse_blueprint
 from jaxrace.problems._metrics import Metric, as_metrics
 
@@ -226,16 +226,17 @@ class Problem:
 
     def scores(self, params: Any, state: Any) -> dict[str, jax.Array]:
         """`evaluate`, with the parameters and the model's state given apart."""
+        if self.data is None:
+            sets = {prefix: self._score((params, state), None) for prefix in self.scored}
+        else:
+            rows = self.batch_size or _data.length(self.data)
+            sets = call_on_each(self._score, (params, state), self.scored, rows)
         names = ["loss", *(metric.name for metric in self.metrics)]
-        scores = {}
-        for prefix, batch in self.scored.items():
-            if batch is None:
-                values = self._score((params, state), batch)
-            else:
-                rows = self.batch_size or _data.length(self.data)
-                values = call_in_chunks(self._score, (params, state), batch, rows)
-            scores |= {prefix + name: value for name, value in zip(names, values, strict=True)}
-        return scores
+        return {
+            prefix + name: value
+            for prefix, values in sets.items()
+            for name, value in zip(names, values, strict=True)
+        }
 
     def _score(self, model: tuple[Any, Any], batch: Any) -> list[jax.Array]:
         return [self.batch_loss(*model, batch, None)[0]] + [

@@ -202,7 +202,7 @@ def test_generated_models_and_reductions_equal_one_plain_call(seed):
     chosen = random.choice(list(layers), 3)
     # A count can change by one where two logits differ by rounding.
     reductions = random.choice([r for r in REDUCTIONS if r not in ("auc", "f1", "confusion")], 2)
-    rows = random.integers(300, ROWS)
+    rows = random.integers(500, ROWS)
 
     def body(p, h):
         for name in chosen:

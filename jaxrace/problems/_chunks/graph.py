@@ -59,7 +59,7 @@ def flatten(closed: Any) -> Graph:
     ops: dict[Any, Op] = {}
 
     def constant(var: Any, array: Any) -> Value:
-        is_number = isinstance(var, Literal) and not var.aval.shape
+        is_number = isinstance(var, Literal) and not np.ndim(array)
         key = (var.aval, np.asarray(array).tobytes()) if is_number else id(array)
         return constants.setdefault(key, _like(var, constant=array))
 

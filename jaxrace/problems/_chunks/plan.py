@@ -8,7 +8,7 @@ from jaxrace.problems._chunks.graph import Graph, Op, Value, flatten
 from jaxrace.problems._chunks.rules import Rows
 
 # An array of this size costs nothing to keep, and is enough work for one turn of a loop.
-CHUNK_BYTES = 2**16
+CHUNK_BYTES = 2**15
 # A variance needs its mean from an earlier pass, and each pass starts again from the data. Four
 # serve any usual metric. Statistics in every layer would cost the square of the depth.
 _MOST_PASSES = 4
