@@ -48,7 +48,6 @@ def _call(
 
     @jax.jit
     def chunked(*arguments: Any) -> list[Any]:
-        whole(*arguments)  # Never run. It shows a race which of the user's functions JAX cached.
         return loop.run(flat, stages, arguments, length(data), rows)
 
     # Effects, such as printing, must happen once and in order.
