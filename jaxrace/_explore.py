@@ -22,6 +22,7 @@ from jaxrace._search.sweep import Sweep, sweep
 from jaxrace.plot._live import LivePicture
 from jaxrace.problems import Problem
 from jaxrace.problems._noise import Replay
+from jaxrace.problems._points import as_array
 
 _STOPS = 200
 _WIDTH = "305px"
@@ -221,7 +222,8 @@ class _ProblemDials(_Dials):
         if point is not None:
             made = dataclasses.replace(made, start=_shaped_like(made.start, point))
         if level is not None:
-            made = dataclasses.replace(made, noise=jax.tree.map(lambda x: x * level, self._noise))
+            noise = jax.tree.map(lambda x: as_array(x * level), self._noise)
+            made = dataclasses.replace(made, noise=noise)
         return made
 
 

@@ -179,7 +179,15 @@ def test_each_optimizer_equals_a_plain_loop_and_compiles_once(first, x64, compil
 
 
 # optax branches on these in Python, or uses them as shapes.
-STATIC = {}
+STATIC = {
+    "adafactor": {"min_dim_size_to_factor"},
+    "galore": {"rank"},
+    "lbfgs": {"memory_size"},
+    "lookahead": {"sync_period"},
+    "mechanize": {"num_betas"},
+    "muon": {"ns_steps"},
+    "sam": {"sync_period"},
+}
 
 
 @pytest.mark.parametrize("name", sorted(FACTORIES.keys() - REFUSED))
@@ -197,8 +205,10 @@ def test_numeric_arguments_are_traced_and_mean_what_plain_ones_do(name):
         (runner,) = setup.runners(*setup.courses)
         return len(runner.hypers)
 
-    assert traced_by(lambda **given: factory(**given)) == len(numbers.keys() - static)
     assert traced_by(factory) == len(numbers.keys() - static)
+    # Its 1 / sqrt(1 + rate²) - 1 cancels, so in float32 the check cannot tell that it agrees.
+    doubted = {"learning_rate"} if name == "fromage" else set()
+    assert traced_by(lambda **given: factory(**given)) == len(numbers.keys() - static - doubted)
 
 
 def test_swept_arguments_equal_constant_ones(x64):
