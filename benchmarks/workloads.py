@@ -94,7 +94,8 @@ class Landscape(Workload):
     start: tuple = (-1.5, 2.0)
 
     def problem(self):
-        return jaxrace.Problem.from_function(lambda p: self.function(p), self.start, noise=NOISE)
+        function = self.function
+        return jaxrace.Problem.from_function(lambda p: function(p), self.start, noise=NOISE)
 
     def gradient(self, params, noise, data):
         loss, grads = jax.value_and_grad(self.function)(params)

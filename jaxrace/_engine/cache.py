@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.extend.core import subjaxprs
 
 from jaxrace._engine import compat, rewrite
 from jaxrace._engine.compat import Style
@@ -95,6 +96,8 @@ def compiled(
 
 def _without_deadlocks(traced: Any, likes: Any, place: Any, style: Style) -> tuple[Any, Style]:
     """Keep LAPACK and FFT from waiting on XLA's pool of threads while they occupy one of them."""
+    if not _uses(traced.jaxpr.jaxpr, {"fft", *rewrite.LAPACK}):
+        return traced, style
     graph, constants = from_jaxpr(traced.jaxpr)
     if style == "all cores" and graph.has({"fft"}):
         style = "one core"
@@ -106,3 +109,8 @@ def _without_deadlocks(traced: Any, likes: Any, place: Any, style: Style) -> tup
         return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
 
     return jax.jit(call, out_shardings=place).trace(*likes), style
+
+
+def _uses(jaxpr: Any, primitives: set[str]) -> bool:
+    is_used = any(eqn.primitive.name in primitives for eqn in jaxpr.eqns)
+    return is_used or any(_uses(inner, primitives) for inner in subjaxprs(jaxpr))

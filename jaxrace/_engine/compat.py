@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal
 
 import jax
@@ -43,7 +42,6 @@ _CHECKS: dict[str, Any] = {
 _DEBUGGERS = "debug_infs", "debug_nans", "disable_jit"
 
 _rejected: set[str] = set()
-_unseen = itertools.count(1)
 
 
 @contextlib.contextmanager
@@ -106,9 +104,9 @@ def as_one_function(function: Callable[..., Any], *inputs: Any) -> tuple[Any, An
     return set_xla_metadata(jax.jit(kernel)(*inputs), xla_cpu_small_call="true", inlineable="false")
 
 
-def new_trace_context() -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    """A context in which JAX has cached no traces yet. It can be entered many times."""
-    return functools.partial(_contexts(), next(_unseen))
+def trace_context(key: Hashable) -> contextlib.AbstractContextManager[Any]:
+    """A context in which JAX reuses only the traces that were made under the same key."""
+    return _contexts()(key)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Running a plan's jobs on worker threads, which compile in parallel and then run in parallel."""
 
+import contextlib
 import functools
 import threading
 import time as clock
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-from jaxrace._engine import draws, outputs
+from jaxrace._engine import draws, machine, outputs
 from jaxrace._engine.cache import Settings
 from jaxrace._engine.compiled import Programs, Store
 from jaxrace._engine.hazards import Hazard
@@ -157,7 +158,7 @@ class Execution:
         index, block, run = self._find(problem, config, seed)
         job, settings = self.jobs[index], self._settings_of(index)
         session, keys = self._sessions(job, settings)[block], self._keys(job)
-        with settings.applied():
+        with settings.applied(), _blas_threads(job, settings):
             session.begin(only=run)
             for time, _ in job.timeline.slices(length=self._pace(job)):
                 session.advance(session.programs.draw(keys, time.first), time)
@@ -227,7 +228,7 @@ class Execution:
         """Take the job at `index`, or one run of it, to its end. False if the race was stopped."""
         settings, keys, pace = self._settings_of(index), self._keys(job), self._pace(job)
         steps, is_whole = int(job.timeline.record[-1]), job is self.jobs[index]
-        with settings.applied():
+        with settings.applied(), _blas_threads(job, settings):
             running = dict(enumerate(self._sessions(job, settings)))
             resumed = journal and journal.resume(index)
             if resumed:
@@ -305,3 +306,10 @@ class Execution:
     def _keys(self, job: Job) -> np.ndarray:
         wanted = job.first_seed + np.arange(job.blocks[0][0].program.block.seeds)
         return draws.seed_keys(np.take(self._seeds, wanted, mode="clip"))
+
+
+def _blas_threads(job: Job, settings: Settings) -> contextlib.AbstractContextManager[None]:
+    programs = (heat.program for heat, _ in job.blocks)
+    is_crowded = any(each.style == "one core" and each.calls_lapack for each in programs)
+    is_cpu = settings.device.platform == "cpu"
+    return machine.one_blas_thread if is_cpu and is_crowded else contextlib.nullcontext()

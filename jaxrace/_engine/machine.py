@@ -1,12 +1,16 @@
 """What this machine offers: cores and memory."""
 
+import contextlib
 import functools
+import importlib
 import math
+import threading
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import psutil
+import threadpoolctl
 
 _PROCESS = Path("/proc/self")
 # In cgroup v2 a process is killed above the first, and stalled above the second. The third is v1's.
@@ -31,6 +35,37 @@ def host_memory() -> int:
 
 def device_memory(device: Any) -> int:
     return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
+
+
+class _OneBlasThread:
+    """Keeps BLAS to one thread while any worker is within this context.
+
+    Each core has a job already. BLAS's own threads halve the speed of a 64 × 64 `eigh` then.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._workers = threading.Lock(), 0
+        self._limit = contextlib.ExitStack()
+
+    @functools.cached_property
+    def _libraries(self) -> Any:
+        importlib.import_module("scipy.linalg")  # whose LAPACK jaxlib calls
+        return threadpoolctl.ThreadpoolController()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._workers == 0:
+                self._limit.enter_context(self._libraries.limit(limits=1, user_api="blas"))
+            self._workers += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._workers -= 1
+            if self._workers == 0:
+                self._limit.close()
+
+
+one_blas_thread = _OneBlasThread()
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from jaxrace._engine.batching import Block, Stage, Varies
 from jaxrace._engine.compat import Style
 from jaxrace._engine.graph import Graph
 from jaxrace._engine.hazards import Hazard, hazards_of
+from jaxrace._engine.rewrite import LAPACK
 from jaxrace._engine.watch import Watch
 
 RUN, ROW, SEED, SAME = Varies.BY_RUN, Varies.BY_ROW, Varies.BY_SEED, Varies.NOT
@@ -68,6 +69,11 @@ class Program(NamedTuple):
     def hazards(self) -> Hazard:
         own = (graph for p in self.parts for graph in (p.begin, p.step.graph, p.point.graph))
         return hazards_of(self.start, self.gradient.graph, self.scores.graph, *own)
+
+    @property
+    def calls_lapack(self) -> bool:
+        stages = self.gradient, self.scores, *(part.step for part in self.parts)
+        return not self.in_lanes and any(stage.graph.has(LAPACK) for stage in stages)
 
     def as_arrays(self) -> "Program":
         """The same runs without lanes, and in one tile."""

@@ -101,7 +101,7 @@ def _trace_graphs(
         problem, drawn = course.selection.build(arguments), draws.Drawn(noise, *batch)
         contestant = Contestant(optimizer := selection.build(values))
         objective = Objective(problem, course.user_params, model, drawn)
-        with afresh((optimizer, problem) if calls_loss else optimizer):
+        with afresh(optimizer, problem if calls_loss else None):
             moved = contestant.step(objective, params, state, loss, grads)
         evaluates = contestant.evaluates
         return moved

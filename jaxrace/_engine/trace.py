@@ -13,24 +13,30 @@ from jaxrace._arguments import is_traced
 from jaxrace._engine import compat
 from jaxrace._engine.graph import Builder, Graph
 from jaxrace._engine.rewrite import arithmetic_as_in_one_run, rewritten
+from jaxrace._fingerprint import fingerprint
 from jaxrace._search.code import is_library_code
+from jaxrace.problems import Problem
 
 # Small tables of integers are mostly indices, which lanes need to know.
 _LARGEST_INLINED_TABLE = 256
+_EFFORT = 0.05  # about a millisecond, where tracing again costs ten or more
 
 
 class Afresh:
-    """Makes JAX trace users' code again, once for each race.
+    """Makes JAX trace users' code again, unless all that it reads is as it was.
 
     JAX reuses its trace of any function given to jit, scan, odeint and the like, with the globals
-    of that day. Tracing everything again is slower, so code that is all a library's is spared.
+    of that day. One of these serves one race.
     """
 
     def __init__(self) -> None:
-        self._context = compat.new_trace_context()
+        self._unseen = object()
 
-    def __call__(self, thing: Any) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if is_library_code(thing) else self._context()
+    def __call__(self, *things: Any) -> contextlib.AbstractContextManager[Any]:
+        held = (x._functions if isinstance(x, Problem) else x for x in things)
+        if not (users := [code for code in held if not is_library_code(code)]):
+            return contextlib.nullcontext()
+        return compat.trace_context(fingerprint(users, _EFFORT) or self._unseen)
 
 
 class Traced(NamedTuple):

@@ -11,11 +11,13 @@ import jaxrace
 from jaxrace._engine import outputs, plan
 from jaxrace._engine.cache import Settings
 from jaxrace._engine.execute import Execution
+from jaxrace._fingerprint import fingerprint
 from jaxrace._race.setup import Setup
 from jaxrace._race.source import Source
 from jaxrace._result import Result
-from jaxrace._results import fingerprint
 from jaxrace._results.schema import build_dataset
+from jaxrace._results.space import Space
+from jaxrace._results.union import opaque_arguments
 
 
 def label(
@@ -60,7 +62,7 @@ def label(
             "problem_fingerprint": None if digest else _problem_fingerprint(setup),
             "entry_digests": (digests := setup.entry_digests()),
             "entry_fingerprints": {
-                name: fingerprint.of_entry(setup.factories[name], space)
+                name: _entry_fingerprints(setup.factories[name], space)
                 for name, space in setup.entries.items()
                 if space.names or not all(digests[name])  # Else the digests say all.
             },
@@ -84,9 +86,15 @@ def _is_deterministic(setup: Setup, execution: Execution, losses: np.ndarray) ->
     return len(setup.seeds) > 1 and bool((losses == losses[:, :, :1]).all())
 
 
+def _entry_fingerprints(factory: Any, space: Space) -> dict[str, Any]:
+    """Those of a factory, and of the arguments that a file holds only as labels."""
+    objects = {key: fingerprint(value) for key, value in opaque_arguments(space).items()}
+    return {"factory": fingerprint(factory), "objects": objects}
+
+
 def _problem_fingerprint(setup: Setup) -> str | None:
     """What `merge` compares where a callback leaves the problem without a digest."""
-    return fingerprint.fingerprint([course.selection.sweep for course in setup.courses])
+    return fingerprint([course.selection.sweep for course in setup.courses])
 
 
 def _distinct(facts: Iterable[dict[str, Any]]) -> list[dict[str, Any]] | None:

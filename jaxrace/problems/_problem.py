@@ -205,6 +205,12 @@ class Problem:
             **_data.prepare(data, batch_size, split, split_seed, eval_size),
         )
 
+    @property
+    def _functions(self) -> tuple[Any, ...]:
+        """All the code that it holds."""
+        within_start = jax.tree.structure(self.start)  # a model's activations, say
+        return self.objective, self.init, self.gradient, self.metrics, within_start
+
     def initial(self, key: jax.Array) -> tuple[Any, Any]:
         """The starting parameters and model state for a key."""
         start = self.start if self.init is None else self.init(key)

@@ -59,11 +59,10 @@ def test_a_failure_of_the_loop_as_one_function_is_on_record(monkeypatch):
 
 
 def test_a_new_context_makes_jax_trace_again():
-    traces, context = [], compat.new_trace_context()
+    traces = []
     jitted = jax.jit(lambda x: traces.append(1) or x)
-    jitted(1.0)
-    for _ in range(2):
-        with context():
+    for key in ("first", "second", "first"):
+        with compat.trace_context(key):
             jitted(1.0)
     assert len(traces) == 2
 

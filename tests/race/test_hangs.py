@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import threadpoolctl
 from race.helpers import losses, plain_loop
 
 import jaxrace
@@ -40,7 +41,9 @@ def definite(x):
 
 def assert_as_alone(f, factory):
     """Even on one seed there is a job for each core, and the runs equal a plain loop."""
+    threads = threadpoolctl.threadpool_info()
     result = race(Problem.from_function(f, START), sweep(factory, rate=RATES), steps=30, record=1)
+    assert all(before in threadpoolctl.threadpool_info() for before in threads)
     expected, _ = plain_loop(f, jnp.asarray(START), factory(RATES[-1]), 30)
     np.testing.assert_allclose(losses(result)[-1, 0], expected[[0, -1]], rtol=2e-3)
     if jax.default_backend() == "cpu":
@@ -234,8 +237,8 @@ def test_a_step_far_dearer_than_its_estimate_still_shows_progress_and_is_stored(
         if list(tmp_path.glob("*running*")) or time.monotonic() > deadline:
             raise KeyboardInterrupt
 
+    options = {"steps": 10**6, "checkpoint": tmp_path, "progress": stop_once_stored}
     with pytest.raises(jaxrace.Interrupted):
-        options = {"steps": 10**6, "checkpoint": tmp_path, "progress": stop_once_stored}
         race(Problem.from_function(dear, (1.0, 2.0)), optax.sgd(1e-6), **options)
     assert list(tmp_path.glob("*running*"))
     assert 0 < shares[-1] < 0.5

@@ -318,8 +318,8 @@ def test_an_error_in_update_is_the_users_to_see():
         return (-0.1 * grads if value is None else jnp.negative(grads, value=value)), state
 
     for update, message in ((misshapen, "shapes"), (miscalling, "keyword argument 'value'")):
+        optimizer = optax.GradientTransformationExtraArgs(lambda _: (), update)
         with pytest.raises(TypeError, match=message):
-            optimizer = optax.GradientTransformationExtraArgs(lambda _: (), update)
             race(jaxrace.problems.bowl(), optimizer, steps=1)
 
 

@@ -7,7 +7,7 @@ import types
 import numpy as np
 import pytest
 
-from jaxrace._results.fingerprint import fingerprint
+from jaxrace._fingerprint import fingerprint
 
 HEADER = "import dataclasses, functools, math, jax, jax.numpy as jnp, numpy as np, optax, jaxrace\n"
 # Ways in which a factory `f` can hide the number X.

@@ -1,7 +1,8 @@
-"""A hash of Python code and all that it reads, by which `merge` knows a factory again.
+"""A hash of Python code and all that it reads.
 
-Traced mathematics cannot show that Adam with one `b1` and Adam with another came from one factory.
-Equal fingerprints do. Unequal ones show nothing, since one function can be written in many ways.
+Equal fingerprints show that JAX's old traces of some code still hold, and that Adam with one `b1`
+and Adam with another came from one factory. Unequal ones show nothing, since one function can be
+written in many ways.
 """
 
 import dis
@@ -9,32 +10,30 @@ import hashlib
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from jaxrace._results.space import Space
-from jaxrace._results.union import opaque_arguments
+import jax
 
 # Their functions keep no settings in globals, so a name and a version say all about one.
 _LIBRARIES = {"jax", "jaxlib", "jaxrace", "numpy", "optax", "scipy"}
+_LOOK_UPS = {"eval", "exec", "globals"}
 # Either takes some tens of milliseconds. An optimizer of optax has a few hundred objects.
 _MOST_OBJECTS, _MOST_BYTES = 20_000, 16 << 20
 
 
-def fingerprint(value: Any) -> str | None:
-    """The same in every process; None if the value is too large, or cannot all be seen."""
+def fingerprint(value: Any, effort: float = 1.0) -> str | None:
+    """The same in every process; None if the value is too large, or cannot all be seen.
+
+    Args:
+        effort: The share of the usual limits on size.
+    """
     sink = _Sink()
     try:
-        _Describer(sink).dump(value)
+        _Describer(sink, effort).dump(value)
     except Exception:  # An object may refuse to be pickled with any error.
         return None
     return sink.hashed.hexdigest()[:32]
-
-
-def of_entry(factory: Callable[..., Any], space: Space) -> dict[str, Any]:
-    """The fingerprints of a factory, and of those arguments that a file holds only as labels."""
-    objects = {key: fingerprint(value) for key, value in opaque_arguments(space).items()}
-    return {"factory": fingerprint(factory), "objects": objects}
 
 
 class _Sink:
@@ -48,18 +47,20 @@ class _Sink:
 class _Describer(pickle.Pickler):
     """Pickles data as usual, and code by its contents. Nothing ever reads this pickle."""
 
-    def __init__(self, sink: _Sink) -> None:
+    def __init__(self, sink: _Sink, effort: float) -> None:
         super().__init__(sink, protocol=4)
         self.fast = True  # The memo would tell equal strings apart by their addresses.
         self._seen: dict[Any, int] = {}
-        self._objects = self._bytes = 0
+        self._objects_left, self._bytes_left = effort * _MOST_OBJECTS, effort * _MOST_BYTES
 
     def persistent_id(self, value: Any) -> Any:
         """What to pickle in the place of `value`, if anything."""
-        self._objects += 1
+        self._objects_left -= 1
+        if isinstance(value, jax.core.Tracer):  # It is new in every trace.
+            return "traced"
         if type(size := getattr(value, "nbytes", None)) is int:
-            self._bytes += size
-        if self._objects > _MOST_OBJECTS or self._bytes > _MOST_BYTES:
+            self._bytes_left -= size
+        if min(self._objects_left, self._bytes_left) < 0:
             raise pickle.PicklingError("too large")
         if isinstance(value, types.ModuleType) and value.__name__.split(".")[0] in _LIBRARIES:
             return _with_version(value.__name__)
@@ -101,8 +102,8 @@ def _contents(value: Any) -> list[Any] | None:
 
 def _names(code: types.CodeType) -> Iterator[str]:
     """The globals and attributes that some code may read."""
-    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
-        raise pickle.PicklingError("what it imports is not among its globals")
+    if dis.opmap["IMPORT_NAME"] in code.co_code[::2] or _LOOK_UPS & set(code.co_names):
+        raise pickle.PicklingError("what it reads is not among its named globals")
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
