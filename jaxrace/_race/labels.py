@@ -15,7 +15,7 @@ from jaxrace._fingerprint import fingerprint
 from jaxrace._race.setup import Setup
 from jaxrace._race.source import Source
 from jaxrace._result import Result
-from jaxrace._results.schema import build_dataset
+from jaxrace._results.outputs import build_dataset
 from jaxrace._results.space import Space
 from jaxrace._results.union import opaque_arguments
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxrace._result import Result
 from jaxrace._results.landscape import Landscape
-from jaxrace._results.schema import build_dataset
+from jaxrace._results.outputs import build_dataset
 from jaxrace._results.space import Space
 
 

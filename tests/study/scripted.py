@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxrace
 from jaxrace._result import Result
-from jaxrace._results.schema import build_dataset
+from jaxrace._results.outputs import build_dataset
 from jaxrace._results.space import Space
 
 START = 100.0
