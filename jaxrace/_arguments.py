@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrace._values import listing
+
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -52,12 +54,14 @@ def as_float64(values: Any) -> np.ndarray:
     return array.astype(np.float64)
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the likeliest of `known` for a misspelt `name`, or lists them."""
-    known = list(known)
-    by_initials = [full for full in known if "".join(w[:1] for w in full.split("_")) == name]
-    close = by_initials or difflib.get_close_matches(name, known, n=1, cutoff=0.55)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+def suggestion(name: object, known: Iterable[object], most: int = 50) -> str:
+    """Sentences that offer the likeliest of `known` for a misspelt `name`, and list them."""
+    known, typed = list(known), str(name).lower()
+    texts = {option.lower(): option for option in known if isinstance(option, str)}
+    by_initials = [text for text in texts if "".join(w[:1] for w in text.split("_")) == typed]
+    close = by_initials or difflib.get_close_matches(typed, texts, n=1, cutoff=0.55)
+    hint = f"Did you mean {texts[close[0]]!r}? " if close else ""
+    return f"{hint}Choose from {listing(known, most)}." if known else "It has none."
 
 
 def name_of(function: Any) -> str:

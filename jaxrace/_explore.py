@@ -4,7 +4,8 @@ import dataclasses
 import html
 import importlib
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -14,15 +15,19 @@ from jaxrace._arguments import as_real
 from jaxrace._race import race
 from jaxrace._result import Result
 from jaxrace._results import lookup
-from jaxrace._results.display import NOT_MATH, cell
-from jaxrace._results.values import distinct_labels, to_python
+from jaxrace._results.display import NOT_MATH
 from jaxrace._search.axes import axis, fixed
 from jaxrace._search.distributions import Distribution
 from jaxrace._search.sweep import Sweep, sweep
+from jaxrace._study.options import Entries, as_entries
+from jaxrace._values import cell, distinct_labels, to_python
 from jaxrace.plot._live import LivePicture
 from jaxrace.problems import Problem
 from jaxrace.problems._noise import Replay
 from jaxrace.problems._points import as_array
+
+if TYPE_CHECKING:
+    from ipywidgets import VBox
 
 _STOPS = 200
 _WIDTH = "305px"
@@ -32,7 +37,9 @@ _NOISES = [0.0, *(float(f"{digit}e{power}") for power in range(-3, 3) for digit 
 _X, _Y, _START, _NOISE = "start x", "start y", "start point", "noise level"
 
 
-def explore(problem: Any, entries: Any, *, steps: int = 200, seed: int = 0) -> Any:
+def explore(
+    problem: Problem | Sweep, entries: Entries, *, steps: int = 200, seed: int = 0
+) -> "VBox":
     """A notebook widget whose sliders run the race again and redraw it. Needs ipywidgets.
 
     Every swept argument gets a slider over its grid or its distribution, and a constant
@@ -62,12 +69,14 @@ def explore(problem: Any, entries: Any, *, steps: int = 200, seed: int = 0) -> A
 class _Explorer:
     """Runs the race at the sliders' values, and shows it."""
 
-    def __init__(self, widgets: Any, problem: Any, entries: Any, steps: int, seed: int) -> None:
+    def __init__(
+        self, widgets: ModuleType, problem: Problem | Sweep, entries: Entries, steps: int, seed: int
+    ) -> None:
         self._steps, self._seed = steps, seed
         # Sliders move long after the caller's `with jax.enable_x64(...)` has ended.
         self._is_x64 = jax.dtypes.result_type(float) == np.float64
         self._problem = _ProblemDials(widgets, problem)
-        self._entries = _entry_dials(widgets, entries)
+        self._entries = {name: _Dials(widgets, each) for name, each in as_entries(entries).items()}
         self._image = widgets.Image(layout={"max_width": "100%", "align_self": "flex-start"})
         self._message = widgets.HTML()
         self._headings = [widgets.HTML() for _ in self._entries]
@@ -124,7 +133,7 @@ class _Explorer:
 class _Dials:
     """The sliders of one sweep."""
 
-    def __init__(self, widgets: Any, given: Any) -> None:
+    def __init__(self, widgets: ModuleType, given: Problem | Sweep) -> None:
         self._widgets = widgets
         self._sweep = given if isinstance(given, Sweep) else Sweep(lambda: given)
         self._choices: dict[str, list[Any]] = {}
@@ -180,8 +189,10 @@ class _Dials:
 class _ProblemDials(_Dials):
     """Also the start and the noise, which are put into whatever the factory makes."""
 
-    def __init__(self, widgets: Any, given: Any) -> None:
-        _options.as_problems(_sampled(given))
+    def __init__(self, widgets: ModuleType, given: Problem | Sweep) -> None:
+        _options.as_problems(
+            dataclasses.replace(given, axes=()) if isinstance(given, Sweep) else given
+        )
         super().__init__(widgets, given)
         made = self._sweep.factory(**{**self._sweep.constants, **self.values()})
         _options.as_problems(made)
@@ -225,19 +236,6 @@ class _ProblemDials(_Dials):
             noise = jax.tree.map(lambda x: as_array(x * level), self._noise)
             made = dataclasses.replace(made, noise=noise)
         return made
-
-
-def _entry_dials(widgets: Any, entries: Any) -> dict[str, _Dials]:
-    if isinstance(entries, Mapping):
-        _options.as_entries({name: _sampled(entry) for name, entry in entries.items()})
-    else:
-        entries = dict.fromkeys(_options.as_entries(_sampled(entries)), entries)
-    return {name: _Dials(widgets, entry) for name, entry in entries.items()}
-
-
-def _sampled(given: Any) -> Any:
-    """What `race` would accept in the place of a sweep that still has distributions."""
-    return given.sample(1) if isinstance(given, Sweep) and given.distributions else given
 
 
 def _shaped_like(start: Any, point: Any) -> Any:

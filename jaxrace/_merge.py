@@ -11,11 +11,11 @@ import xarray as xr
 
 from jaxrace._result import Result, Source
 from jaxrace._results import comparable, coordinates, lookup, schema
-from jaxrace._results.display import cell, counted
 from jaxrace._results.landscape import Frame, Landscape
-from jaxrace._results.space import Space, check_names
+from jaxrace._results.space import check_names
 from jaxrace._results.union import Share, unite
-from jaxrace._results.values import label
+from jaxrace._search.sweep import Sweep
+from jaxrace._values import cell, counted, label, listing
 
 _KEPT = {"params": "path", "final_params": "final"}
 # A result stores these only if it has something to say.
@@ -53,7 +53,7 @@ def merge(*results: Result | Iterable[Result]) -> Result:
     datasets = [part.data for part in parts]
     shares = [_shares(part) for part in parts]
     known = [
-        {name: comparable.entry_of(data, name, share.space) for name, share in each.items()}
+        {name: comparable.entry_of(data, name, share.sweep) for name, share in each.items()}
         for data, each in zip(datasets, shares, strict=True)
     ]
     _refuse_differences(datasets, known)
@@ -83,10 +83,9 @@ def merge(*results: Result | Iterable[Result]) -> Result:
     sources = [part._source for part in parts]
     if any(sources):
         return Result(data, entries=entries, source=_Sources(sources, placements, owners))
-    result = Result(data, entries=entries)
     stored = [(k, v) for part in parts for k, v in part._landscapes.items() if v is not None]
-    result._landscapes.update(sorted(stored, key=lambda item: np.ptp(item[1].window, 0).prod()))
-    return result
+    widest = dict(sorted(stored, key=lambda item: np.ptp(item[1].window, 0).prod()))
+    return Result(data, entries=entries, landscapes=widest)
 
 
 class _Sources:
@@ -136,7 +135,7 @@ def _shares(result: Result) -> dict[str, Share]:
     data = result.data
     return {
         entry: Share(
-            result._space(entry),
+            result._sweep(entry),
             data["config"].values[positions] - coordinates.entry_configs(data, entry).start,
         )
         for entry, positions in lookup.entry_positions(data).items()
@@ -166,14 +165,14 @@ def _refuse_differences(
 
 def _unite_entries(
     datasets: Sequence[xr.Dataset], shares: Sequence[Mapping[str, Share]]
-) -> tuple[dict[str, Space], list[np.ndarray]]:
-    """Every entry's space, and the new position of each result's configurations."""
-    entries: dict[str, Space] = {}
+) -> tuple[dict[str, Sweep], list[np.ndarray]]:
+    """Every entry's sweep, and the new position of each result's configurations."""
+    entries: dict[str, Sweep] = {}
     configs = [np.empty(data.sizes["config"], np.int64) for data in datasets]
     positions = [lookup.entry_positions(data) for data in datasets]
     for entry in dict.fromkeys(name for each in shares for name in each):
         holders = [i for i, each in enumerate(shares) if entry in each]
-        first = sum(space.size for space in entries.values())
+        first = sum(sweep.size for sweep in entries.values())
         entries[entry], places = unite([shares[i][entry] for i in holders])
         for i, place in zip(holders, places, strict=True):
             configs[i][positions[i][entry]] = first + place
@@ -181,7 +180,7 @@ def _unite_entries(
 
 
 def _owners(
-    merged: xr.Dataset, entries: Mapping[str, Space], placements: Sequence[_Placement]
+    merged: xr.Dataset, entries: Mapping[str, Sweep], placements: Sequence[_Placement]
 ) -> np.ndarray:
     """Which result each (config, seed) comes from. Refuses if there is one that none has."""
     owners = np.full((merged.sizes["config"], merged.sizes["seed"]), -1, np.int32)
@@ -193,7 +192,7 @@ def _owners(
     for entry, positions in lookup.entry_positions(merged).items():
         if len(lacking := np.flatnonzero(holes[positions].any(axis=1))):
             seeds = merged["seed"].values[holes[positions].any(axis=0)]
-            gaps.append(f"{entry!r} lacks seeds {lookup.listing(seeds)}")
+            gaps.append(f"{entry!r} lacks seeds {listing(seeds)}")
             if len(lacking) < len(positions):
                 example = entries[entry].arguments(int(lacking[0]))
                 shown = ", ".join(f"{n}={_shown(example[n])}" for n in entries[entry].swept)
@@ -266,13 +265,13 @@ def _attrs(datasets: Sequence[xr.Dataset], variables: Mapping[str, xr.Variable])
 
 
 def _entry_hashes(
-    known: Sequence[Mapping[str, comparable.Entry]], entries: Mapping[str, Space]
+    known: Sequence[Mapping[str, comparable.Entry]], entries: Mapping[str, Sweep]
 ) -> dict[str, Any]:
     """The attributes by which a later merge knows each entry, as far as they still hold."""
     digests, fingerprints = {}, {}
-    for name, space in entries.items():
+    for name, sweep in entries.items():
         held = [each[name] for each in known if name in each]
-        merged = held[0]._replace(space=space)
+        merged = held[0]._replace(sweep=sweep)
         if all(comparable.trace_alike(merged, entry) for entry in held):
             digests[name] = merged.digests
         if all(comparable.have_one_factory(*pair) for pair in itertools.combinations(held, 2)):

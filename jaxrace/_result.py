@@ -11,9 +11,11 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace import stats
-from jaxrace._results import coordinates, display, leaves, lookup, reshape, storage
+from jaxrace._results import coordinates, leaves, lookup, reshape, storage
+from jaxrace._results.display import Summarised, Summary, remarks
 from jaxrace._results.landscape import Frame, Landscape
-from jaxrace._results.space import Space
+from jaxrace._search.sweep import Sweep
+from jaxrace._values import counted, listing, snapshot
 from jaxrace.plot import Plots, _window
 from jaxrace.stats._selection import best_position, select
 
@@ -35,7 +37,7 @@ class Source(Protocol):
         """The loss of a two-dimensional function problem, else None. This compiles."""
 
 
-class Result:
+class Result(Summarised):
     """Every run of a race.
 
     Attributes:
@@ -49,13 +51,17 @@ class Result:
         self,
         data: xr.Dataset,
         *,
-        entries: Mapping[str, Space] | None = None,
+        entries: Mapping[str, Sweep] | None = None,
         source: Source | None = None,
+        landscapes: Mapping[int, Landscape] | None = None,
     ) -> None:
         self.data = reshape.as_of_last_step(data)
-        self._entries = entries and {name: space.snapshot() for name, space in entries.items()}
+        self._entries = {  # Copies, since the user may go on to change their lists and arrays.
+            name: Sweep(sweep.factory, snapshot(sweep.axes), snapshot(sweep.constants))
+            for name, sweep in (entries or {}).items()
+        }
         self._source = source
-        self._landscapes: dict[int, Landscape | None] = {}
+        self._landscapes: dict[int, Landscape | None] = dict(landscapes or {})
 
     @property
     def plot(self) -> Plots:
@@ -97,7 +103,7 @@ class Result:
         entry = lookup.entry_name(self.data, entry)
         position = best_position(lookup.one_problem(self.data, problem), entry, metric)
         first = coordinates.entry_configs(self.data, entry).start
-        return self._space(entry).arguments(self.data["config"].values[position] - first)
+        return self._sweep(entry).arguments(self.data["config"].values[position] - first)
 
     def grid(self, entry: str | None = None) -> xr.Dataset:
         """One entry's runs with a dimension for each swept argument, ready for `.sel`.
@@ -192,21 +198,15 @@ class Result:
         vars(copied).update(vars(self))
         return copied
 
-    def __repr__(self) -> str:
-        return display.as_text(self.data, *self._summary())
+    def _sweep(self, entry: str) -> Sweep:
+        return self._entries[entry] if self._entries else coordinates.stored_sweep(self.data, entry)
 
-    def _repr_html_(self) -> str:
-        return display.as_html(self.data, *self._summary())
-
-    def _space(self, entry: str) -> Space:
-        return self._entries[entry] if self._entries else coordinates.stored_space(self.data, entry)
-
-    def _summary(self) -> tuple[pd.DataFrame, str]:
-        hidden = self.data.sizes.get("problem", 1) - _PROBLEMS_IN_REPR
-        if hidden <= 0:
-            return self.leaderboard(), ""
-        board = stats.leaderboard(self.data.isel(problem=slice(_PROBLEMS_IN_REPR)))
-        return board, f"... and {display.counted(hidden, 'more problem')}: see leaderboard()"
+    def _summary(self) -> Summary:
+        data, said = self.data, remarks(self.data)
+        if (hidden := data.sizes.get("problem", 1) - _PROBLEMS_IN_REPR) > 0:
+            data = data.isel(problem=slice(_PROBLEMS_IN_REPR))
+            said.insert(0, f"... and {counted(hidden, 'more problem')}: see leaderboard()")
+        return Summary(_headline(self.data), stats.leaderboard(data), said, width=None)
 
     def _landscape(self, problem: int, window: np.ndarray | None = None) -> Landscape | None:
         """The loss over `window`, if it can still be sampled; else over the usual one."""
@@ -238,16 +238,19 @@ class Result:
         return []
 
 
-def load(path: storage.PathLike) -> Result:
-    """Read a result that `Result.save` wrote. The file holds no code, and none is run.
-
-    Raises:
-        ValueError: If the file is damaged, is not a result, or comes from a newer jaxrace.
-    """
-    data, landscapes = storage.load(path)
-    result = Result(data)
-    result._landscapes.update(landscapes)
-    return result
+def _headline(data: xr.Dataset) -> str:
+    sizes = data.sizes
+    if "problem" in sizes:
+        where = f" on {counted(sizes['problem'], 'problem')}"
+    else:
+        where = f" on {name}" if (name := data.attrs.get("problem")) else ""
+    parts = [
+        counted(len(pd.unique(data["entry"].values)), "entry", "entries"),
+        counted(sizes["config"], "configuration"),
+        counted(sizes["seed"], "seed"),
+        counted(int(data["step"][-1]), "step"),
+    ]
+    return f"Race{where}: {', '.join(parts)}"
 
 
 def _refuse_diverged(config: xr.Dataset, seed: int) -> None:
@@ -257,5 +260,5 @@ def _refuse_diverged(config: xr.Dataset, seed: int) -> None:
         raise ValueError(
             f"{config['entry'].item()!r} diverged at step {steps[seed]} on seed {seeds[seed]}, so "
             "it has no final parameters."
-            + (f" Pass `seed=` one that finished: {lookup.listing(sound)}." if len(sound) else "")
+            + (f" Pass `seed=` one that finished: {listing(sound)}." if len(sound) else "")
         )

@@ -15,9 +15,8 @@ from jaxrace._fingerprint import fingerprint
 from jaxrace._race.setup import Setup
 from jaxrace._race.source import Source
 from jaxrace._result import Result
+from jaxrace._results.comparable import entry_fingerprints
 from jaxrace._results.outputs import build_dataset
-from jaxrace._results.space import Space
-from jaxrace._results.union import opaque_arguments
 
 
 def label(
@@ -62,7 +61,7 @@ def label(
             "problem_fingerprint": None if digest else _problem_fingerprint(setup),
             "entry_digests": (digests := setup.entry_digests()),
             "entry_fingerprints": {
-                name: _entry_fingerprints(setup.factories[name], space)
+                name: entry_fingerprints(setup.factories[name], space)
                 for name, space in setup.entries.items()
                 if space.names or not all(digests[name])  # Else the digests say all.
             },
@@ -84,12 +83,6 @@ def _is_deterministic(setup: Setup, execution: Execution, losses: np.ndarray) ->
     if any(plan.draws_anything(course, setup.runners(course)) for course in setup.courses):
         return False
     return len(setup.seeds) > 1 and bool((losses == losses[:, :, :1]).all())
-
-
-def _entry_fingerprints(factory: Any, space: Space) -> dict[str, Any]:
-    """Those of a factory, and of the arguments that a file holds only as labels."""
-    objects = {key: fingerprint(value) for key, value in opaque_arguments(space).items()}
-    return {"factory": fingerprint(factory), "objects": objects}
 
 
 def _problem_fingerprint(setup: Setup) -> str | None:

@@ -19,9 +19,9 @@ from jaxrace._engine.run import check_length
 from jaxrace._engine.runner import Runner, trace_runners
 from jaxrace._engine.trace import Afresh
 from jaxrace._options import blaming, problem_title
-from jaxrace._results.space import Space, check_names
-from jaxrace._results.values import label
+from jaxrace._results.space import check_names
 from jaxrace._search.sweep import Sweep
+from jaxrace._values import label
 from jaxrace.problems import Problem
 
 _RECORD_COUNTS = 5, 10, 20, 25, 50, 100  # these give round steps
@@ -35,8 +35,8 @@ _SMALL_RACE_BYTES = 64 << 20
 @dataclass(frozen=True, eq=False)
 class Setup:
     name: str | None
-    problems: dict[str, Space] | None  # None when there is no problem dimension
-    entries: dict[str, Space]
+    problems: dict[str, Sweep] | None  # None when there is no problem dimension
+    entries: dict[str, Sweep]
     factories: dict[str, Any]  # of the entries
     courses: dict[Course, dict[str, list[Runner]]]  # each with its runners, by entry
     titles: dict[Course, str]
@@ -176,15 +176,15 @@ def _as_array(labels: Any) -> np.ndarray:
     return np.arange(len(labels), dtype=np.int64) if is_range else np.asarray(labels, np.int64)
 
 
-def _spaces(sweeps: Mapping[str, Sweep]) -> dict[str, Space]:
-    return {name: Space(sweep.axes, sweep.constants) for name, sweep in sweeps.items()}
+def _spaces(sweeps: Mapping[str, Sweep]) -> dict[str, Sweep]:
+    return dict(sweeps)
 
 
 def _size(sweeps: Mapping[str, Sweep]) -> int:
     return sum(sweep.size for sweep in sweeps.values())
 
 
-def _member(spaces: Mapping[str, Space], position: int) -> tuple[str, str]:
+def _member(spaces: Mapping[str, Sweep], position: int) -> tuple[str, str]:
     """The name of the sweep that holds this position, and its swept values there."""
     name, first = [pair for pair in _firsts(spaces).items() if pair[1] <= position][-1]
     values = spaces[name].arguments(position - first)
@@ -192,7 +192,7 @@ def _member(spaces: Mapping[str, Space], position: int) -> tuple[str, str]:
     return name, f" ({settings})" if settings else ""
 
 
-def _firsts(sweeps: Mapping[str, Sweep | Space]) -> dict[str, int]:
+def _firsts(sweeps: Mapping[str, Sweep]) -> dict[str, int]:
     sizes = (sweep.size for sweep in sweeps.values())
     return dict(zip(sweeps, itertools.accumulate(sizes, initial=0), strict=False))
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from jaxrace._results import lookup
+from jaxrace._fingerprint import fingerprint
 from jaxrace._results.schema import curve_names, is_from_first_release
-from jaxrace._results.space import Space, Values
-from jaxrace._results.union import identities, opaque_arguments
+from jaxrace._search.axes import Values
+from jaxrace._search.sweep import Sweep
+from jaxrace._values import identities, is_opaque, listing
 
 # Loose enough for two devices, and for a network in bfloat16.
 _SAME_START = 1e-2
@@ -18,21 +19,38 @@ _SAME_START = 1e-2
 class Entry(NamedTuple):
     """What one result knows of an entry. Whatever it does not know is empty."""
 
-    space: Space
+    sweep: Sweep
     digests: list[str]  # of each static group's traced mathematics, in order
     factory: str | None  # a fingerprint of the code
     objects: dict[str, str | None]  # those of its schedules and the like
 
 
-def entry_of(data: xr.Dataset, name: str, space: Space) -> Entry:
+def entry_of(data: xr.Dataset, name: str, sweep: Sweep) -> Entry:
     digests = json.loads(data.attrs.get("entry_digests", "{}")).get(name) or []
     code = json.loads(data.attrs.get("entry_fingerprints", "{}")).get(name, {})
     objects = code.get("objects", {})
     # Objects that look alike are numbered, so with some dropped the numbers mean others.
-    is_whole = objects.keys() == opaque_arguments(space).keys()
+    is_whole = objects.keys() == opaque_arguments(sweep).keys()
     return Entry(
-        space, digests if all(digests) else [], code.get("factory") if is_whole else None, objects
+        sweep, digests if all(digests) else [], code.get("factory") if is_whole else None, objects
     )
+
+
+def entry_fingerprints(factory: Any, sweep: Sweep) -> dict[str, Any]:
+    """Those of a factory, and of the arguments that a file holds only as labels."""
+    objects = {key: fingerprint(value) for key, value in opaque_arguments(sweep).items()}
+    return {"factory": fingerprint(factory), "objects": objects}
+
+
+def opaque_arguments(sweep: Sweep) -> dict[str, Any]:
+    """The values that a file holds only as labels, by their argument and identity."""
+    return {
+        f"{name} {key}": value
+        for name in sweep.names
+        if not isinstance(values := sweep.values(name), np.ndarray)
+        for key, value in zip(identities(values), values, strict=True)
+        if is_opaque(key)
+    }
 
 
 def race_difference(a: xr.Dataset, b: xr.Dataset) -> str | None:
@@ -75,8 +93,8 @@ def entry_difference(
 ) -> str | None:
     """Why two entries of one name cannot be taken for one factory's, if they cannot."""
     first, second = entries
-    if set(first.space.names) != set(second.space.names):
-        listed = [lookup.listing(entry.space.names) or "none" for entry in entries]
+    if set(first.sweep.names) != set(second.sweep.names):
+        listed = [listing(entry.sweep.names) or "none" for entry in entries]
         return (
             f"{name!r} has different arguments: {listed[0]} in one and {listed[1]} in the other. "
             "Give both sweeps the same arguments, or the entries different names"
@@ -84,8 +102,8 @@ def entry_difference(
     if trace_alike(first, second):
         return None
     # Code can read what no fingerprint sees, such as a file, so the traces have the last word.
-    is_same_sweep = first.space.swept == second.space.swept and all(
-        _are_equal(first.space.values(n), second.space.values(n)) for n in first.space.names
+    is_same_sweep = first.sweep.swept == second.sweep.swept and all(
+        _are_equal(first.sweep.values(n), second.sweep.values(n)) for n in first.sweep.names
     )
     if is_same_sweep and first.digests and second.digests:
         return (
@@ -107,14 +125,14 @@ def entry_difference(
 
 def trace_alike(a: Entry, b: Entry) -> bool:
     """Whether the mathematics is the same, and only the values of swept numbers may differ."""
-    if not a.digests or a.space.swept != b.space.swept:
+    if not a.digests or a.sweep.swept != b.sweep.swept:
         return False
-    if not all(_are_equal(a.space.values(n), b.space.values(n)) for n in a.space.constants):
+    if not all(_are_equal(a.sweep.values(n), b.sweep.values(n)) for n in a.sweep.constants):
         return False
     if set(a.digests) == set(b.digests) == {a.digests[0]}:
         return True
     # Nothing says which hash is which group's, so the groups must come in the same order.
-    return a.digests == b.digests and _groups(a.space) == _groups(b.space)
+    return a.digests == b.digests and _groups(a.sweep) == _groups(b.sweep)
 
 
 def have_one_factory(a: Entry, b: Entry) -> bool:
@@ -152,7 +170,7 @@ def _facts(data: xr.Dataset) -> dict[str, str]:
     }
 
 
-def _groups(space: Space) -> list[list[Any]]:
+def _groups(sweep: Sweep) -> list[list[Any]]:
     """Each swept argument's distinct values in order, with None standing for every number."""
 
     def keys(values: Values) -> list[Any]:
@@ -160,7 +178,7 @@ def _groups(space: Space) -> list[list[Any]]:
             return [None]
         return list(dict.fromkeys(None if isinstance(k, float) else k for k in identities(values)))
 
-    return [keys(space.values(name)) for name in space.swept]
+    return [keys(sweep.values(name)) for name in sweep.swept]
 
 
 def _are_equal(a: Values, b: Values) -> bool:

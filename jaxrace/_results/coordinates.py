@@ -1,4 +1,4 @@
-"""Spaces as flat coordinates with a JSON description, and back again."""
+"""Sweeps as flat coordinates with a JSON description, and back again."""
 
 import json
 import math
@@ -8,8 +8,11 @@ from typing import Any, TypeGuard
 import numpy as np
 import xarray as xr
 
-from jaxrace._results import values as value
-from jaxrace._results.space import Space, Values, label_name, value_dims
+from jaxrace import _values as value
+from jaxrace._results.space import label_name, value_dims
+from jaxrace._search.axes import Values
+from jaxrace._search.sweep import Sweep
+from jaxrace._values import NotStored
 
 
 def text_variable(dim: str, labels: Iterable[str], repeats: Any = 1) -> xr.Variable:
@@ -18,9 +21,9 @@ def text_variable(dim: str, labels: Iterable[str], repeats: Any = 1) -> xr.Varia
 
 
 def flatten(
-    spaces: Mapping[str, Space], dim: str, arguments: Iterable[str]
+    sweeps: Mapping[str, Sweep], dim: str, arguments: Iterable[str]
 ) -> tuple[dict[str, xr.Variable], str]:
-    """Coordinates along `dim` for the given arguments, and a description of the spaces.
+    """Coordinates along `dim` for the given arguments, and a description of the sweeps.
 
     Swept arrays of numbers, which may be long, are held by the coordinates alone. The description
     holds every other value, and the axes.
@@ -28,7 +31,7 @@ def flatten(
     coordinates: dict[str, xr.Variable] = {}
     in_coordinates = set()
     for argument in dict.fromkeys(arguments):
-        given = {name: space.values(argument) for name, space in spaces.items()}
+        given = {name: sweep.values(argument) for name, sweep in sweeps.items()}
         shape = next((v.shape[1:] for v in given.values() if _is_exact_array(v)), ())
         numbers = {name: _numbers(values, shape) for name, values in given.items()}
         in_coordinates |= {
@@ -40,11 +43,11 @@ def flatten(
         if has_numbers:
             floats = {name: floats for name, (floats, _) in numbers.items()}
             dims = (dim, *value_dims(argument, len(shape)))
-            coordinates[argument] = xr.Variable(dims, _spread(spaces, argument, floats, np.nan))
+            coordinates[argument] = xr.Variable(dims, _spread(sweeps, argument, floats, np.nan))
         if not all(found.all() for _, found in numbers.values()):
             labels = {name: _labels(given[name], found) for name, (_, found) in numbers.items()}
             coordinates[label_name(argument) if has_numbers else argument] = xr.Variable(
-                dim, _spread(spaces, argument, labels, ""), fastpath=True
+                dim, _spread(sweeps, argument, labels, ""), fastpath=True
             )
 
     def describe_axis(name: str, axis: Mapping[str, Values]) -> dict[str, Any]:
@@ -57,11 +60,11 @@ def flatten(
 
     description = {
         name: {
-            "shape": space.shape,
-            "axes": [describe_axis(name, axis) for axis in space.axes],
-            "constants": {key: value.encode(item) for key, item in space.constants.items()},
+            "shape": sweep.shape,
+            "axes": [describe_axis(name, axis) for axis in sweep.axes],
+            "constants": {key: value.encode(item) for key, item in sweep.constants.items()},
         }
-        for name, space in spaces.items()
+        for name, sweep in sweeps.items()
     }
     return coordinates, json.dumps(description)
 
@@ -85,8 +88,8 @@ def entry_configs(data: xr.Dataset, entry: str) -> range:
     raise KeyError(entry)
 
 
-def stored_space(data: xr.Dataset, entry: str) -> Space:
-    """An entry's space as far as the Dataset holds it; see `NotStored` for the rest."""
+def stored_sweep(data: xr.Dataset, entry: str) -> Sweep:
+    """An entry's sweep as far as the Dataset holds it; see `NotStored` for the rest."""
     description = json.loads(data.attrs["entries"])[entry]
     configs, labels = entry_configs(data, entry), data["config"].values
     positions = np.flatnonzero((labels >= configs.start) & (labels < configs.stop))
@@ -101,7 +104,8 @@ def stored_space(data: xr.Dataset, entry: str) -> Space:
         values[along] = coordinate[positions]
         return values
 
-    return Space(
+    return Sweep(
+        NotStored(f"The factory of {entry!r}"),
         tuple(
             {argument: restore(argument, stored, size, along) for argument, stored in axis.items()}
             for axis, size, along in zip(description["axes"], shape, along_axes, strict=True)
@@ -124,6 +128,12 @@ def argument_values(data: xr.Dataset, argument: str, positions: Any) -> np.ndarr
         labels = data[label_name(argument)].values[positions]
         return np.where(labels != "", labels, values)
     return values
+
+
+def swept_values(data: xr.Dataset, positions: Any) -> dict[str, np.ndarray]:
+    """A leaderboard's columns for the arguments that any entry sweeps."""
+    swept = swept_arguments(data).values()
+    return {name: argument_values(data, name, positions) for names in swept for name in names}
 
 
 def _row_label(row: np.ndarray) -> str:
@@ -169,17 +179,17 @@ def _is_numeric_row(item: Any, shape: tuple[int, ...]) -> bool:
 
 
 def _spread(
-    spaces: Mapping[str, Space], argument: str, given: Mapping[str, np.ndarray], absent: object
+    sweeps: Mapping[str, Sweep], argument: str, given: Mapping[str, np.ndarray], absent: object
 ) -> np.ndarray:
-    """Repeat each space's values of an argument over that space's configurations."""
+    """Repeat each sweep's values of an argument over that sweep's configurations."""
     example = next(iter(given.values()))
     row = example.shape[1:]
-    flat = np.full((sum(space.size for space in spaces.values()), *row), absent, example.dtype)
+    flat = np.full((sum(sweep.size for sweep in sweeps.values()), *row), absent, example.dtype)
     start = 0
-    for name, space in spaces.items():
+    for name, sweep in sweeps.items():
         if len(values := given[name]):
-            lengths = [len(values) if argument in axis else 1 for axis in space.axes]
-            block = flat[start : start + space.size].reshape((*space.shape, *row))
+            lengths = [len(values) if argument in axis else 1 for axis in sweep.axes]
+            block = flat[start : start + sweep.size].reshape((*sweep.shape, *row))
             block[...] = values.reshape((*lengths, *row))
-        start += space.size
+        start += sweep.size
     return flat

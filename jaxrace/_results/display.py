@@ -1,46 +1,61 @@
-"""A result as text for terminals and as HTML for notebooks."""
+"""Races and studies as text for terminals and as HTML for notebooks."""
 
 import html
 import json
-from collections.abc import Callable
-from typing import Any
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import pandas as pd
 import xarray as xr
 
 from jaxrace._results.schema import TO_TARGET, curve_names, is_from_first_release
+from jaxrace._values import SETS, cell
 
 # These classes keep MathJax from reading the text between two dollar signs as a formula.
 NOT_MATH = "tex2jax_ignore mathjax_ignore"
-_SETS = {"": "training", "val_": "validation", "test_": "test"}
 
 
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+class Summary(NamedTuple):
+    """What a result shows of itself. Text is wrapped at `width`, if there is one."""
+
+    headline: str
+    board: pd.DataFrame | None
+    remarks: Sequence[str]
+    warnings: Sequence[str] = ()
+    width: int | None = 100
 
 
-def cell(value: Any, digits: int = 4) -> str:
-    """A value for a table or a legend: a number to a few digits, and NaN as nothing."""
-    if not isinstance(value, float):
-        return str(value)
-    if pd.isna(value):
-        return ""
-    return f"{value:.0f}" if 10**digits <= abs(value) < 1e7 else f"{value:.{digits}g}"
+class Summarised:
+    """Gives both reprs to a class that has a `_summary`."""
 
+    def _summary(self) -> Summary:
+        raise NotImplementedError
 
-def as_text(data: xr.Dataset, board: pd.DataFrame, footer: str) -> str:
-    table = _readable(board).to_string()
-    lines = [_headline(data), *table.splitlines(), footer, *remarks(data)]
-    return "\n".join(line.rstrip() for line in lines if line)
+    def __repr__(self) -> str:
+        headline, board, remarks, warnings, width = self._summary()
 
+        def fill(text: str, **indents: Any) -> str:
+            return textwrap.fill(text, width, **indents) if width else text
 
-def as_html(data: xr.Dataset, board: pd.DataFrame, footer: str) -> str:
-    table = _readable(board).to_html(escape=True, border=0)
-    below = "".join(f"<p>{html.escape(text)}</p>" for text in [footer, *remarks(data)] if text)
-    return (
-        f'<div class="{NOT_MATH}">'
-        f"<p><strong>{html.escape(_headline(data))}</strong></p>{table}{below}</div>"
-    )
+        table = "" if board is None else _readable(board).to_string(line_width=width)
+        lines = [fill(headline), *table.splitlines(), *map(fill, remarks)]
+        if warnings:
+            bullets = (fill(text, initial_indent="- ", subsequent_indent="  ") for text in warnings)
+            lines += ["Warnings:", *bullets]
+        return "\n".join(line.rstrip() for line in lines)
+
+    def _repr_html_(self) -> str:
+        headline, board, remarks, warnings, _ = self._summary()
+        items = "".join(f"<li>{html.escape(warning)}</li>" for warning in warnings)
+        return (
+            f'<div class="{NOT_MATH}"><p><strong>{html.escape(headline)}</strong></p>'
+            + ("" if board is None else _readable(board).to_html(escape=True, border=0))
+            + "".join(f"<p>{html.escape(remark)}</p>" for remark in remarks)
+            + (f"<p><strong>Warnings</strong></p><ul>{items}</ul>" if items else "")
+            + "</div>"
+        )
 
 
 def remarks(data: xr.Dataset) -> list[str]:
@@ -48,7 +63,7 @@ def remarks(data: xr.Dataset) -> list[str]:
     said = []
     for sets in json.loads(data.attrs.get("examples", "[]")):
         samples = [
-            f"{scored:,} of the {whole:,} {_SETS[prefix]} examples"
+            f"{scored:,} of the {whole:,} {SETS[prefix]} examples"
             for prefix, (scored, whole) in sets.items()
             # Where a validation set ranks, the training loss is only for looking at.
             if scored < whole and (prefix or "val_" not in sets)
@@ -72,34 +87,42 @@ def remarks(data: xr.Dataset) -> list[str]:
     return list(dict.fromkeys(said))
 
 
-def _headline(data: xr.Dataset) -> str:
-    sizes = data.sizes
-    if "problem" in sizes:
-        where = f" on {counted(sizes['problem'], 'problem')}"
-    else:
-        where = f" on {name}" if (name := data.attrs.get("problem")) else ""
-    parts = [
-        counted(len(pd.unique(data["entry"].values)), "entry", "entries"),
-        counted(sizes["config"], "configuration"),
-        counted(sizes["seed"], "seed"),
-        counted(int(data["step"][-1]), "step"),
-    ]
-    return f"Race{where}: {', '.join(parts)}"
+def interval(low: float, high: float) -> str:
+    return " to ".join(told_apart(low, high))
+
+
+def told_apart(*values: float) -> list[str]:
+    """Numbers with enough digits to show how they differ."""
+    finite = [value for value in values if math.isfinite(value)] or [0.0]
+    return [cell(value, _digits(min(finite), max(finite))) for value in values]
+
+
+def _digits(low: float, high: float) -> int:
+    """Three significant digits, or as many as tell two ends apart."""
+    if not 0 < high - low < math.inf:
+        return 3
+    return min(9, max(3, 2 + int(math.log10(max(-low, high) / (high - low)))))
 
 
 def _readable(board: pd.DataFrame) -> pd.DataFrame:
-    """The leaderboard as strings, without the columns that would tell the reader nothing."""
+    """Strings, with each interval in one column, and without the columns that say nothing."""
+    is_study = "config" not in board
     formats: dict[str, Callable[[Any], str]] = {
-        "diverged": lambda share: f"{share:.0%}" if share == 0 or share >= 0.01 else "<1%",
-        "configurations": "{:,}".format,
-        **dict.fromkeys(TO_TARGET, lambda n: "never" if n == float("inf") else _count(n)),
-        "gradient_evaluations": lambda count: "" if count == float("inf") else _count(count),
+        "diverged": lambda share: "<1%" if 0 < share < 0.01 else f"{share:.0%}",
+        "trials" if is_study else "configurations": "{:,.0f}".format,
+        **dict.fromkeys(TO_TARGET, lambda n: "never" if n == math.inf else _count(n)),
+        "gradient_evaluations": lambda n: "" if n == math.inf else _count(n),
     }
-    columns = {
-        name: column.map(formats.get(str(name), cell))
-        for name, column in board.drop(columns="config").items()
-    }
-    return pd.DataFrame({name: column for name, column in columns.items() if column.any()})
+    shown = {name: list(map(formats.get(name, cell), column)) for name, column in board.items()}
+    titles = {"low": "95% interval", "test_low": "test interval"} if is_study else {}
+    for name in titles.keys() & shown.keys():
+        high, centre = name.replace("low", "high"), board.columns[board.columns.get_loc(name) - 1]
+        ends = list(zip(board[name], board[high], strict=True))
+        shown[centre] = [cell(x, 1 + _digits(*e)) for x, e in zip(board[centre], ends, strict=True)]
+        shown[name] = [interval(*pair) * any(map(math.isfinite, pair)) for pair in ends]
+        del shown[high]
+    shown.pop("config", None)
+    return pd.DataFrame({titles.get(n, n): c for n, c in shown.items() if any(c)}, board.index)
 
 
 def _count(value: float) -> str:

@@ -1,34 +1,21 @@
 """From the names and labels that users type to positions in a Dataset."""
 
-import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from jaxrace._arguments import suggestion
 from jaxrace._results.schema import TO_TARGET, curve_names
-from jaxrace._results.values import to_python
-
-_LISTED = 12
+from jaxrace._values import listing, to_python
 
 
-def listing(options: Iterable[Any]) -> str:
-    """The options for an error message, with the middle left out of a long list."""
-    items = list(options)
-    if len(items) > _LISTED:
-        return f"{listing(items[: _LISTED - 2])}, ..., {listing(items[-1:])}"
-    return ", ".join(repr(to_python(item)) for item in items)
-
-
-def unknown(kind: str, name: Any, options: Sequence[Any]) -> ValueError:
+def unknown(kind: str, name: object, options: Iterable[object]) -> ValueError:
     """The error for a name that is not among the options."""
-    by_lower_case = {option.lower(): option for option in options if isinstance(option, str)}
-    close = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
-    hint = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
-    choices = f"Choose from {listing(options)}." if len(options) else "It has none."
-    return ValueError(f"This result has no {kind} {to_python(name)!r}.{hint} {choices}")
+    hint = suggestion(name, options, most=12)
+    return ValueError(f"This result has no {kind} {to_python(name)!r}. {hint}")
 
 
 def entry_positions(data: xr.Dataset) -> dict[str, np.ndarray]:
@@ -76,12 +63,16 @@ def metric_name(data: xr.Dataset, metric: str, *, curve: bool = False) -> str:
 def ranking_metric(data: xr.Dataset, metric: str) -> str:
     """Check the name of a metric that is to tell better runs from worse."""
     if data[metric_name(data, metric)].attrs["better"] == "unknown":
-        name = metric.removeprefix("val_").removeprefix("test_")
-        raise ValueError(
-            f"Nothing says whether a higher or a lower {metric!r} is better, so it cannot rank. "
-            f'Give the problem metrics={{{name!r}: (function, "higher")}}, or "lower".'
-        )
+        raise no_direction(metric)
     return metric
+
+
+def no_direction(metric: str) -> ValueError:
+    name = metric.removeprefix("val_").removeprefix("test_")
+    return ValueError(
+        f"Nothing says whether a higher or a lower {metric!r} is better, so it cannot rank. "
+        f'Give the problem metrics={{{name!r}: (function, "higher")}}, or "lower".'
+    )
 
 
 def position(data: xr.Dataset, dim: str, label: Any) -> int:

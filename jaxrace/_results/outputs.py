@@ -14,7 +14,7 @@ from jaxrace._results.schema import (
     run_coordinates,
     storable_attrs,
 )
-from jaxrace._results.space import Space
+from jaxrace._search.sweep import Sweep
 
 _RUN = ("problem", "config", "seed")
 
@@ -29,8 +29,8 @@ def build_dataset(
     params: np.ndarray | None,
     final_params: np.ndarray | None,
     leaves: Leaves | None,
-    entries: Mapping[str, Space],
-    problems: Mapping[str, Space] | None,
+    entries: Mapping[str, Sweep],
+    problems: Mapping[str, Sweep] | None,
     seeds: np.ndarray,
     steps: np.ndarray,
     attrs: Mapping[str, object],
@@ -80,7 +80,7 @@ def build_dataset(
     return xr.Dataset(variables, coords, storable_attrs(attrs))
 
 
-def _problem_labels(problems: Mapping[str, Space]) -> dict[str, Any]:
+def _problem_labels(problems: Mapping[str, Sweep]) -> dict[str, Any]:
     if list(problems) == [""]:
         return {"problem": np.arange(problems[""].size)}
     labels = [

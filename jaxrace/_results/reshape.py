@@ -10,8 +10,9 @@ import xarray as xr
 
 from jaxrace._results import coordinates, lookup
 from jaxrace._results.schema import TO_TARGET
-from jaxrace._results.space import Values, value_dims
-from jaxrace._results.values import distinct_labels, is_number, label, to_python
+from jaxrace._results.space import value_dims
+from jaxrace._search.axes import Values
+from jaxrace._values import distinct_labels, is_number, label, to_python
 
 # An argument whose values are longer arrays than this gets no columns in the long table.
 _MOST_COLUMNS = 16
@@ -19,22 +20,22 @@ _MOST_COLUMNS = 16
 
 def grid(data: xr.Dataset, entry: str) -> xr.Dataset:
     """One entry, with a dimension for each of its axes in place of `config`. Nothing is copied."""
-    space, configs = coordinates.stored_space(data, entry), coordinates.entry_configs(data, entry)
+    sweep, configs = coordinates.stored_sweep(data, entry), coordinates.entry_configs(data, entry)
     part = data.sel(config=slice(configs[0], configs[-1]))
-    if part.sizes["config"] != space.size:
+    if part.sizes["config"] != sweep.size:
         raise ValueError(f"Some configurations of {entry!r} were dropped, so they fill no grid.")
 
     samples = (f"sample{n}" if n > 1 else "sample" for n in itertools.count(1))
     dims: list[str] = []
     coords: dict[Any, Any] = {}
-    for axis in space.axes:
+    for axis in sweep.axes:
         labels = {name: _axis_labels(values) for name, values in axis.items()}
         (name, first), *others = labels.items()
         dims.append(next(samples) if others or first.ndim > 1 else name)
         for name, values in labels.items():
             value_axes = value_dims(name, values.ndim - 1)
             coords[name] = xr.Variable((dims[-1], *value_axes), values, fastpath=True)
-    for name, constant in space.constants.items():
+    for name, constant in sweep.constants.items():
         coords[name] = (
             constant if is_number(constant) or type(constant) is bool else label(constant)
         )
@@ -46,7 +47,7 @@ def grid(data: xr.Dataset, entry: str) -> xr.Dataset:
         return xr.Variable(
             (*variable.dims[:at], *dims, *variable.dims[at + 1 :]),
             variable.values.reshape(
-                (*variable.shape[:at], *space.shape, *variable.shape[at + 1 :])
+                (*variable.shape[:at], *sweep.shape, *variable.shape[at + 1 :])
             ),
             variable.attrs,
         )

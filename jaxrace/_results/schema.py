@@ -8,8 +8,8 @@ import numpy as np
 import xarray as xr
 
 from jaxrace._results import coordinates
-from jaxrace._results.space import Space
-from jaxrace._results.values import is_storable_text, label, to_python
+from jaxrace._search.sweep import Sweep
+from jaxrace._values import is_storable_text, label, to_python
 
 FORMAT_VERSION = 2
 FORMAT_ATTRIBUTE = "jaxrace_format"
@@ -18,11 +18,15 @@ TO_TARGET = ("steps_to_target", "evaluations_to_target")
 
 
 def run_coordinates(
-    entries: Mapping[str, Space], seeds: np.ndarray, steps: np.ndarray
+    entries: Mapping[str, Sweep],
+    seeds: np.ndarray,
+    steps: np.ndarray,
+    arguments: list[str] | None = None,
 ) -> tuple[dict[str, Any], str]:
     """The coordinates along `config`, `seed` and `step`, and the attribute `entries`."""
-    sizes = [space.size for space in entries.values()]
-    arguments = [name for space in entries.values() for name in space.names]
+    sizes = [sweep.size for sweep in entries.values()]
+    if arguments is None:
+        arguments = [name for sweep in entries.values() for name in sweep.names]
     hyperparameters, description = coordinates.flatten(entries, "config", arguments)
     coords = {
         "config": np.arange(sum(sizes)),

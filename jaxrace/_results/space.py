@@ -1,19 +1,13 @@
-"""The configurations of an entry, and the names that a result can give their arguments.
+"""The names that a result can give to entries, arguments and metrics.
 
 A race uses this module before it compiles anything, so it imports neither xarray nor pandas.
 """
 
-import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping
 
-import numpy as np
-
-from jaxrace._results.values import is_storable_text, snapshot, to_python
-
-Values = Sequence[Any] | np.ndarray
+from jaxrace._search.sweep import Sweep
+from jaxrace._values import is_storable_text
 
 _RESERVED = {
     **dict.fromkeys(
@@ -32,58 +26,6 @@ _RESERVED = {
 _DERIVED = re.compile(r"(.+)_(?:label|axis\d+)", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Space:
-    """The configurations of one entry, or the members of one problem sweep.
-
-    Attributes:
-        axes: The configurations are the C-order product of these. Each maps argument names to
-            values of equal length: one name for a grid, several for a quasi-random sample.
-            Values are a float64 or int64 array with one row a value, or a tuple of any objects.
-        constants: The factory's other arguments.
-    """
-
-    axes: tuple[Mapping[str, Values], ...] = ()
-    constants: Mapping[str, object] = field(default_factory=dict)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(len(next(iter(axis.values()))) for axis in self.axes)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def swept(self) -> list[str]:
-        return [name for axis in self.axes for name in axis]
-
-    @property
-    def names(self) -> list[str]:
-        return [*self.swept, *self.constants]
-
-    def values(self, name: str) -> Values:
-        """An argument's values: one for a constant, and none if the space does not have it."""
-        for axis in self.axes:
-            if name in axis:
-                return axis[name]
-        return (self.constants[name],) if name in self.constants else ()
-
-    def arguments(self, index: int) -> dict[str, Any]:
-        """The factory's keyword arguments for one configuration, with scalars as Python's."""
-        swept = {
-            name: values[int(position)]
-            for axis, position in zip(self.axes, np.unravel_index(index, self.shape), strict=True)
-            for name, values in axis.items()
-        }
-        given = {**swept, **self.constants}
-        return {name: snapshot(to_python(value)) for name, value in given.items()}
-
-    def snapshot(self) -> "Space":
-        """The space as it is now, whatever becomes of the user's dicts, lists and arrays."""
-        return Space(snapshot(self.axes), snapshot(self.constants))
-
-
 def label_name(argument: str) -> str:
     """The text coordinate of an argument that takes both numbers and other values."""
     return f"{argument}_label"
@@ -95,7 +37,7 @@ def value_dims(argument: str, ndim: int) -> tuple[str, ...]:
 
 
 def check_names(
-    entries: Mapping[str, Space], problems: Mapping[str, Space] | None, metrics: Iterable[str]
+    entries: Mapping[str, Sweep], problems: Mapping[str, Sweep] | None, metrics: Iterable[str]
 ) -> None:
     """Raise ValueError if a result could not hold these names side by side."""
     for entry in entries:
@@ -118,15 +60,15 @@ def check_names(
     claim(
         {
             name: (f"the argument {name!r} of {_problem(problem)}", _rename(name))
-            for problem, space in (problems or {}).items()
-            for name in space.swept
+            for problem, sweep in (problems or {}).items()
+            for name in sweep.swept
         }
     )
     claim(
         {
             name: (f"the argument {name!r} of entry {entry!r}", _rename(name))
-            for entry, space in entries.items()
-            for name in space.names
+            for entry, sweep in entries.items()
+            for name in sweep.names
         }
     )
     for name, fix in fixes.items():

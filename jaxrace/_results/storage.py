@@ -9,7 +9,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import quote, unquote
 
 import numpy as np
@@ -27,17 +27,25 @@ _STUDY = "jaxrace_study"
 _LANDSCAPE_DIMS = {"x": "x", "y": "y", "loss": ("y", "x"), "minima": ("minimum", "coordinate")}
 # HDF5 handles strings one at a time, so longer text variables are stored as codes into a list.
 _MOST_STRINGS = 10_000
-# A file ends with one of these marks and the CRC-32 of all before it. HDF5 ignores what follows
+# A file ends with this mark and the CRC-32 of all before it. HDF5 ignores what follows
 # its own data, and may crash or hang on damage, so the bytes are checked before it sees them.
-_RESULT_MARK, _STUDY_MARK = b"\njaxrace result crc32 ", b"\njaxrace study crc32  "
+_MARK = b"\njaxrace result crc32 "
 _CHECKSUM_BYTES = 8
 _CHUNK_BYTES = 1 << 20
 
 
+class Contents(NamedTuple):
+    """What a file holds."""
+
+    kind: str  # "race", "tuning", "comparison" or "suite"
+    parts: list[xr.Dataset]
+    names: list[str]  # of a suite's problems
+    landscapes: dict[int, Landscape]
+
+
 def save(path: PathLike, data: xr.Dataset, landscapes: Mapping[int, Landscape]) -> None:
     """Write a result, with the landscapes of its problems by position."""
-    encoded = _convert(data, _escape, _pack)
-    encoded.attrs = {**_current(data.attrs), _LANDSCAPES: json.dumps(list(landscapes))}
+    encoded = _encoded(data, **{_LANDSCAPES: json.dumps(list(landscapes))})
     groups: dict[str | None, xr.Dataset] = {None: encoded}
     for problem, landscape in landscapes.items():
         arrays = {
@@ -45,26 +53,36 @@ def save(path: PathLike, data: xr.Dataset, landscapes: Mapping[int, Landscape]) 
             for name, array in landscape._asdict().items()
         }
         groups[_group(problem)] = xr.Dataset(arrays)
-    _write(path, groups, _RESULT_MARK)
+    _write(path, groups)
 
 
-def load(path: PathLike) -> tuple[xr.Dataset, dict[int, Landscape]]:
-    """Read into memory what `save` wrote."""
+def read(path: PathLike) -> Contents:
+    """Read into memory what `save` or `save_study` wrote."""
     path = Path(path).expanduser()
     with path.open("rb") as file:
-        attrs = _checked_attrs(path, file)
+        _check(path, file)
         with _damage_reported(path):
-            problems = json.loads(attrs.pop(_LANDSCAPES, "[]"))
-            data = _convert(_read(file), unquote, _unpack)
+            data = _decoded(file)
+            if _STUDY in data.attrs:
+                study = json.loads(data.attrs[_STUDY])
+                parts = [_decoded(file, str(number)) for number in range(study["parts"])]
+                return Contents(study["kind"], parts, study["names"], {})
+            problems = json.loads(data.attrs.pop(_LANDSCAPES, "[]"))
             groups = {problem: _read(file, _group(problem)) for problem in problems}
             landscapes = {
                 problem: Landscape(*(group[name].values for name in Landscape._fields))
                 for problem, group in groups.items()
             }
-    if not {"loss", "diverged_at", "entry"} <= set(data.variables) or "entries" not in attrs:
+    has_labels = {"diverged_at", "entry"} <= set(data.variables) and "entries" in data.attrs
+    if not (has_labels and len(data.data_vars) > 1):
         raise ValueError(f"{path} is damaged: parts that every jaxrace result has are missing.")
-    data.attrs = _current({name: attrs[name] for name in attrs if name != "coordinates"})
-    return data, landscapes
+    return Contents("race", [data], [], landscapes)
+
+
+def load(path: PathLike) -> tuple[xr.Dataset, dict[int, Landscape]]:
+    """The Dataset and the landscapes in a file that `save` wrote."""
+    contents = read(path)
+    return contents.parts[0], contents.landscapes
 
 
 def save_study(
@@ -72,28 +90,8 @@ def save_study(
 ) -> None:
     """Write the Datasets of a tuning, a comparison or a suite, each as a numbered group."""
     contents = json.dumps({"kind": kind, "parts": len(parts), "names": list(names)})
-    groups: dict[str | None, xr.Dataset] = {None: xr.Dataset(attrs=_current({_STUDY: contents}))}
-    for number, part in enumerate(parts):
-        groups[str(number)] = _convert(part, _escape, _pack).assign_attrs(_current(part.attrs))
-    _write(path, groups, _STUDY_MARK)
-
-
-def load_study(path: PathLike) -> tuple[str, list[xr.Dataset], list[str]] | None:
-    """The kind, parts and names that `save_study` wrote; None if the file holds a race."""
-    path = Path(path).expanduser()
-    with path.open("rb") as file:
-        if _ending(file)[0] == _RESULT_MARK:  # `load` will check it, and once is enough.
-            return None
-        attrs = _checked_attrs(path, file)
-        if _STUDY not in attrs:
-            return None
-        with _damage_reported(path):
-            contents = json.loads(attrs[_STUDY])
-            parts = [
-                _convert(part, unquote, _unpack).assign_attrs(_current(part.attrs))
-                for part in (_read(file, str(number)) for number in range(contents["parts"]))
-            ]
-            return contents["kind"], parts, contents["names"]
+    root = _encoded(xr.Dataset(), **{_STUDY: contents})
+    _write(path, {None: root, **{str(i): _encoded(part) for i, part in enumerate(parts)}})
 
 
 def write_atomically(path: PathLike, contents: bytes) -> None:
@@ -135,7 +133,7 @@ def checksum(file: BinaryIO, size: int | None = None) -> str:
     return f"{crc:08x}"
 
 
-def _write(path: PathLike, groups: Mapping[str | None, xr.Dataset], mark: bytes) -> None:
+def _write(path: PathLike, groups: Mapping[str | None, xr.Dataset]) -> None:
     import h5netcdf
 
     # HDF5 crashes the process if a write fails under it, as on a full disk, so it writes to memory.
@@ -145,14 +143,24 @@ def _write(path: PathLike, groups: Mapping[str | None, xr.Dataset], mark: bytes)
         for group, data in groups.items():
             data.dump_to_store(xr.backends.H5NetCDFStore(file, group, mode="w"))
     image.seek(0, os.SEEK_END)
-    image.write(mark)
+    image.write(_MARK)
     image.write(checksum(image).encode())
     write_atomically(path, image.getvalue())
 
 
-def _current(attrs: Mapping[Any, object]) -> dict[str, Any]:
-    """Format 2 added only optional parts, so a Dataset of format 1 is one of format 2."""
-    return storable_attrs({**attrs, FORMAT_ATTRIBUTE: FORMAT_VERSION})
+def _migrated(attrs: Mapping[Any, object]) -> dict[str, Any]:
+    """The one migration: format 2 added only optional parts, so format 1 needs a new number."""
+    kept = {name: value for name, value in attrs.items() if name != "coordinates"}
+    return storable_attrs({**kept, FORMAT_ATTRIBUTE: FORMAT_VERSION})
+
+
+def _encoded(data: xr.Dataset, **attrs: str) -> xr.Dataset:
+    return _convert(data, _escape, _pack).assign_attrs(_migrated({**data.attrs, **attrs}))
+
+
+def _decoded(file: BinaryIO, group: str | None = None) -> xr.Dataset:
+    stored = _read(file, group)
+    return _convert(stored, unquote, _unpack).assign_attrs(_migrated(stored.attrs))
 
 
 def _sync_folder(folder: Path) -> None:
@@ -212,18 +220,11 @@ def _read(file: BinaryIO, group: str | None = None) -> xr.Dataset:
     return xr.load_dataset(file, engine="h5netcdf", group=group, decode_timedelta=False)
 
 
-def _ending(file: BinaryIO) -> tuple[bytes, bytes]:
-    """The bytes in the places of the mark and the checksum."""
-    file.seek(max(0, file.seek(0, os.SEEK_END) - len(_RESULT_MARK) - _CHECKSUM_BYTES))
-    return file.read(len(_RESULT_MARK)), file.read()
-
-
-def _checked_attrs(path: Path, file: BinaryIO) -> dict[str, Any]:
-    import h5netcdf
+def _check(path: Path, file: BinaryIO) -> None:
     import h5py
 
-    mark, stored = _ending(file)
-    is_marked = mark in (_RESULT_MARK, _STUDY_MARK)
+    file.seek(max(0, file.seek(0, os.SEEK_END) - len(_MARK) - _CHECKSUM_BYTES))
+    is_marked, stored = file.read(len(_MARK)) == _MARK, file.read()
     if is_marked and checksum(file, file.tell() - len(stored)).encode() != stored:
         raise ValueError(f"{path} is damaged: its contents do not match their checksum.")
     file.seek(0)
@@ -238,8 +239,6 @@ def _checked_attrs(path: Path, file: BinaryIO) -> dict[str, Any]:
             f"{path} is truncated or damaged, or another program rewrote it: it does not end with "
             "its checksum. xarray.open_dataset may still read it, unchecked."
         )
-    with _damage_reported(path), h5netcdf.File(file, "r") as opened:
-        return dict(opened.attrs)
 
 
 @contextlib.contextmanager

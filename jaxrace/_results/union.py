@@ -1,32 +1,33 @@
-"""The configurations that several results hold for one entry, as one space."""
+"""The configurations that several results hold for one entry, as one sweep."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxrace._results.space import Space, Values
-from jaxrace._results.values import NotStored, identity, is_number, is_opaque, to_python
+from jaxrace._search.axes import Values
+from jaxrace._search.sweep import Sweep
+from jaxrace._values import NotStored, identities, is_number, to_python
 
 
 class Share(NamedTuple):
     """What one result holds of an entry."""
 
-    space: Space
-    members: np.ndarray  # numbers of configurations in that space
+    sweep: Sweep
+    members: np.ndarray  # numbers of configurations in that sweep
 
 
-def unite(shares: Sequence[Share]) -> tuple[Space, list[np.ndarray]]:
-    """A space with each distinct configuration once, and where each share's members lie in it.
+def unite(shares: Sequence[Share]) -> tuple[Sweep, list[np.ndarray]]:
+    """A sweep with each distinct configuration once, and where each share's members lie in it.
 
     It is a grid if the configurations fill one, and otherwise lists them along a single axis.
-    The spaces must have the same arguments.
+    The sweeps must have the same arguments.
     """
-    swept = [name for share in shares for name in share.space.swept]
+    swept = [name for share in shares for name in share.sweep.swept]
     values, codes = {}, {}
-    for name in dict.fromkeys([*swept, *shares[0].space.names]):
+    for name in dict.fromkeys([*swept, *shares[0].sweep.names]):
         values[name], codes[name] = _distinct_values(shares, name)
     varied = [name for name in values if name in swept or len(values[name]) > 1]
     constants = {name: values[name][0] for name in values if name not in varied}
@@ -45,35 +46,12 @@ def unite(shares: Sequence[Share]) -> tuple[Space, list[np.ndarray]]:
     for group, rows in zip(groups, positions, strict=True):
         firsts = np.unique(rows, return_index=True)[1]
         axes.append({name: _take(values[name], codes[name][firsts]) for name in group})
-    return Space(tuple(axes), constants), np.split(places, ends[:-1])
-
-
-def identities(values: Values) -> list[Any]:
-    """What tells each value from the others. Objects that look alike are told by their order."""
-    alike: dict[Any, dict[int, int]] = {}
-    found = []
-    for item in values:
-        if is_opaque(key := identity(item)):
-            order = alike.setdefault(key, {})
-            key = f"{key} #{order.setdefault(id(item), len(order))}"
-        found.append(key)
-    return found
-
-
-def opaque_arguments(space: Space) -> dict[str, Any]:
-    """The values that a file holds only as labels, by their argument and identity."""
-    return {
-        f"{name} {key}": value
-        for name in space.names
-        if not isinstance(values := space.values(name), np.ndarray)
-        for key, value in zip(identities(values), values, strict=True)
-        if is_opaque(key)
-    }
+    return Sweep(shares[0].sweep.factory, tuple(axes), constants), np.split(places, ends[:-1])
 
 
 def _distinct_values(shares: Sequence[Share], name: str) -> tuple[Values, np.ndarray]:
     """An argument's distinct values, and the number of its value in every member."""
-    given = [share.space.values(name) for share in shares]
+    given = [share.sweep.values(name) for share in shares]
     starts = np.cumsum([0, *map(len, given)])
     used = np.concatenate(
         [start + _along(share, name) for start, share in zip(starts, shares, strict=False)]
@@ -112,16 +90,16 @@ def _are_arrays_alike(given: Sequence[Values]) -> bool:
 
 def _along(share: Share, name: str) -> np.ndarray:
     """Each member's position among an argument's values."""
-    for number, axis in enumerate(share.space.axes):
+    for number, axis in enumerate(share.sweep.axes):
         if name in axis:
-            return np.unravel_index(share.members, share.space.shape)[number]
+            return np.unravel_index(share.members, share.sweep.shape)[number]
     return np.zeros(len(share.members), np.int64)
 
 
 def _varied_together(shares: Sequence[Share], names: Sequence[str]) -> list[list[str]]:
     """The names in groups, joined wherever some result has two of them on one axis."""
     leader = {name: name for name in names}
-    for axis in (axis for share in shares for axis in share.space.axes):
+    for axis in (axis for share in shares for axis in share.sweep.axes):
         joined = [leader[name] for name in axis]
         leader = {name: joined[0] if old in joined else old for name, old in leader.items()}
     return [[name for name in names if leader[name] == x] for x in dict.fromkeys(leader.values())]

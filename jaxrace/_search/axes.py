@@ -1,7 +1,7 @@
 """The values that one argument of a sweep takes."""
 
 import itertools
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,7 @@ class Fixed:
     value: Any
 
 
-def axis(values: Any) -> Axis:
+def axis(values: Iterable[Any]) -> Axis:
     """Sweep over the items of `values`, whatever they are: tuples, or the rows of an array."""
     if isinstance(values, str | set | frozenset) or not np.iterable(values):
         raise TypeError(f"axis takes a list or an array of values, not {values!r}.")
@@ -44,7 +44,7 @@ def axis(values: Any) -> Axis:
     return Axis(drawn)
 
 
-def fixed(value: Any) -> Fixed:
+def fixed(value: object) -> Fixed:
     """Pass `value` whole to every configuration, even if it is a list or an array."""
     return Fixed(value)
 

@@ -6,9 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from jaxrace._arguments import is_list, name_of, suggestion, whole_number
 from jaxrace._search.axes import Axis, Fixed, Values, as_values, axis_size
 from jaxrace._search.distributions import Distribution, draw
+from jaxrace._values import snapshot, to_python
 
 # One value of these is itself a list, so a bare list could be one value or many.
 LIST_VALUED = {"start", "split", "minimum", "bounds", "plot_bounds"}
@@ -19,7 +22,8 @@ class Sweep:
     """Configurations of a factory: the product of its axes, the last varying fastest.
 
     Attributes:
-        factory: Makes an optimizer or a problem from keyword arguments.
+        factory: Makes an optimizer or a problem from keyword arguments. In a sweep that was read
+            from a result, it is a placeholder.
         axes: Each maps argument names to values that vary together. A distribution stands in
             place of its values until `sample` draws them.
         constants: The arguments that do not vary.
@@ -53,6 +57,33 @@ class Sweep:
     def size(self) -> int:
         """The number of configurations."""
         return math.prod(self.shape)
+
+    @property
+    def swept(self) -> list[str]:
+        """The names of the arguments that vary."""
+        return [name for axis in self.axes for name in axis]
+
+    @property
+    def names(self) -> list[str]:
+        """Those, and then the names of the constants."""
+        return [*self.swept, *self.constants]
+
+    def values(self, name: str) -> Values:
+        """An argument's values: one for a constant, and none if the sweep does not have it."""
+        for axis in self.axes:
+            if name in axis:
+                return axis[name]
+        return (self.constants[name],) if name in self.constants else ()
+
+    def arguments(self, index: int) -> dict[str, Any]:
+        """The factory's keyword arguments for one configuration, with scalars as Python's."""
+        swept = {
+            name: values[int(position)]
+            for axis, position in zip(self.axes, np.unravel_index(index, self.shape), strict=True)
+            for name, values in axis.items()
+        }
+        given = {**swept, **self.constants}
+        return {name: snapshot(to_python(value)) for name, value in given.items()}
 
     def sample(self, n: int, seed: int = 0) -> "Sweep":
         """Draw `n` quasi-random points from the distributions together.

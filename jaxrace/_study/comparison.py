@@ -8,11 +8,11 @@ import xarray as xr
 
 from jaxrace._result import Result
 from jaxrace._results import lookup, storage
-from jaxrace._results.display import counted, remarks
+from jaxrace._results.display import Summarised, Summary, remarks
 from jaxrace._study import schema
-from jaxrace._study.display import Summarised, Summary
 from jaxrace._study.tuning import NO_RANDOMNESS, Tuning, board, headline
 from jaxrace._study.verdict import Verdict, held_out_twin, judge
+from jaxrace._values import counted
 from jaxrace.stats import _choice as choice
 from jaxrace.stats._intervals import FEWEST_SEEDS, median_interval
 

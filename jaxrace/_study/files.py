@@ -1,16 +1,15 @@
 """`load`, for everything that has a `save`."""
 
 from pathlib import Path
-from typing import Any
 
-from jaxrace import _result
+from jaxrace._result import Result
 from jaxrace._results import checkpoint, storage
 from jaxrace._study.comparison import Comparison
 from jaxrace._study.suite import Suite
 from jaxrace._study.tuning import Tuning
 
 
-def load(path: storage.PathLike) -> Any:
+def load(path: storage.PathLike) -> Result | Tuning | Comparison | Suite:
     """Read a saved `Result`, `Tuning`, `Comparison` or `Suite`. The file holds no code.
 
     A checkpoint's folder opens too, lazily, if it holds a result that was too large for memory.
@@ -19,13 +18,12 @@ def load(path: storage.PathLike) -> Any:
         ValueError: If the file is truncated, is none of those, or comes from a newer jaxrace.
     """
     if Path(path).expanduser().is_dir():
-        return _result.Result(checkpoint.load(path))
-    study = storage.load_study(path)
-    if study is None:
-        return _result.load(path)
-    kind, parts, names = study
+        return Result(checkpoint.load(path))
+    kind, parts, names, landscapes = storage.read(path)
+    if kind == "race":
+        return Result(parts[0], landscapes=landscapes)
     if kind == "tuning":
         return Tuning(parts[0])
     pairs = zip(parts[::2], parts[1::2], strict=True)
-    comparisons = [Comparison(Tuning(trials), _result.Result(report)) for trials, report in pairs]
+    comparisons = [Comparison(Tuning(trials), Result(report)) for trials, report in pairs]
     return Suite(dict(zip(names, comparisons, strict=True))) if kind == "suite" else comparisons[0]

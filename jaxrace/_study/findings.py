@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from jaxrace._results.display import cell, counted
-from jaxrace._study.display import told_apart
+from jaxrace._results.display import told_apart
 from jaxrace._study.learning import Learning
-from jaxrace._study.ledger import Ledger
+from jaxrace._study.ledger import History
 from jaxrace._study.margins import median
 from jaxrace._study.probes import MATTERS, NEIGHBOUR, Edge, Neighbours
 from jaxrace._study.ranges import LOW
 from jaxrace._study.trials import Search, Trial
+from jaxrace._values import cell, counted
 
 EDGE, NEVER_LEARNED, UNSTABLE = "edge", "never learned", "unstable"
 KNIFE_EDGE, UNEQUAL_WORK, MISSES = "knife edge", "more gradients", "misses the target"
@@ -38,14 +38,14 @@ class Finding(NamedTuple):
     doubt: float = 0.0
 
 
-def of_edge(edge: Edge, ledger: Ledger, winner: Trial, may_widen: bool) -> Finding:
-    search = ledger.searches[edge.entry]
+def of_edge(edge: Edge, history: History, winner: Trial, may_widen: bool) -> Finding:
+    search = history.searches[edge.entry]
     span, value = search.ranges[edge.name], search.number(winner, edge.name)
     where = (
         f"{edge.entry}'s best {edge.name}, {cell(value, 3)}, is at the "
         f"{'lower' if edge.side == LOW else 'upper'} edge of its range"
     )
-    if not edge.cramps:
+    if not edge.matters:
         text = f"{where}, though the score hardly changes there."
         return Finding(edge.entry, EDGE, text, doubt=max(edge.gain, 0.0))
     if span.legal is None:
@@ -60,12 +60,12 @@ def of_edge(edge: Edge, ledger: Ledger, winner: Trial, may_widen: bool) -> Findi
     return Finding(edge.entry, EDGE, text, doubt=edge.gain / MATTERS)
 
 
-def of_neighbours(found: Neighbours, ledger: Ledger, winner: Trial) -> Finding:
-    value = ledger.searches[found.entry].number(winner, found.name)
-    shown = told_apart(*(ledger.signs["cost"] * cost for cost in found[2:]))
+def of_neighbours(found: Neighbours, history: History, winner: Trial) -> Finding:
+    value = history.searches[found.entry].number(winner, found.name)
+    shown = told_apart(*(history.signs["cost"] * cost for cost in found[2:]))
     below, cost, above = np.where(np.isposinf(found[2:]), "failure", shown)
     scores = (
-        f"{ledger.metric} is {cost} there, {below} at {cell(value / NEIGHBOUR, 3)} "
+        f"{history.metric} is {cost} there, {below} at {cell(value / NEIGHBOUR, 3)} "
         f"and {above} at {cell(value * NEIGHBOUR, 3)}"
     )
     best = f"{found.entry}'s best {found.name}, {cell(value, 3)},"
@@ -101,31 +101,31 @@ def of_budgets(searches: Mapping[str, Search], cut_short: bool) -> Iterator[Find
 
 def of_runs(learning: Learning) -> Iterator[Finding]:
     """What the runs of each entry's winner show."""
-    is_random = not learning.ledger.attrs["deterministic"]
+    is_random = not learning.history.attrs["deterministic"]
     for entry, own in learning.runs.items():
         diverged, failed = (own["diverged_at"] >= 0).sum(), np.isposinf(own["cost"]).sum()
         seeds = f" on {{}} of {len(own)} seeds" if is_random and len(own) > 1 else ""
         if overflows := learning.overflows(entry):
             reason = f"{entry}'s state or squared gradient overflowed{seeds.format(overflows)}"
             fix = "Clip the gradients or rescale the loss"
-            if learning.ledger.attrs["dtype"] != "float64":
+            if learning.history.attrs["dtype"] != "float64":
                 fix += ", or race in float64, inside `with jax.enable_x64(True):`"
             text = f"{reason}, which can freeze a run at any rate. {fix}."
             yield Finding(entry, OVERFLOW, text, reason * learning.is_frozen(entry))
         if learning.is_frozen(entry):
             continue
         if not learning.has_learned(entry):
-            how = _change(learning.ledger, own, learning.curve)
+            how = _change(learning.history, own, learning.curve)
             how = f"it diverged{seeds.format(diverged)}" if 2 * diverged >= len(own) else how
             reason = f"{entry} never learned ({how})"
             yield Finding(entry, NEVER_LEARNED, f"{reason}. Check its range of rates.", reason)
         elif diverged > len(own) / 4:
             yield Finding(entry, UNSTABLE, f"{entry} diverged{seeds.format(diverged)}.")
-        elif failed > len(own) / 4 and learning.ledger.metric == "steps_to_target":
+        elif failed > len(own) / 4 and learning.history.metric == "steps_to_target":
             text = f"{entry} never reached the target{seeds.format(failed)}."
             yield Finding(entry, MISSES, text)
         elif learning.overfits(entry):
-            held_out, fit = (_change(learning.ledger, own, field) for field in ("cost", "fit"))
+            held_out, fit = (_change(learning.history, own, field) for field in ("cost", "fit"))
             text = f"{entry} overfits: {held_out}, while {fit}. Regularise it, or take fewer steps."
             yield Finding(entry, OVERFITS, text)
 
@@ -145,6 +145,6 @@ def of_work(data: xr.Dataset) -> Iterator[Finding]:
             yield Finding(entry, UNEQUAL_WORK, text)
 
 
-def _change(ledger: Ledger, runs: np.ndarray, field: str) -> str:
-    ends = (ledger.signs[field] * median(runs[name]) for name in (f"{field}_start", field))
-    return f"its {ledger.names[field]} went from {' to '.join(told_apart(*ends))}"
+def _change(history: History, runs: np.ndarray, field: str) -> str:
+    ends = (history.signs[field] * median(runs[name]) for name in (f"{field}_start", field))
+    return f"its {history.names[field]} went from {' to '.join(told_apart(*ends))}"

@@ -1,10 +1,10 @@
-"""Spending seeds on the trials that may still win."""
+"""Successive halving: spending seeds on the trials that may still win."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxrace._study.ledger import Ledger, Trials
+from jaxrace._study.ledger import History, Trials
 from jaxrace._study.trials import Trial
 from jaxrace.stats._intervals import FEWEST_SEEDS, difference, paired_difference
 from jaxrace.stats._robust import interquartile_mean
@@ -13,7 +13,7 @@ _FEWEST_FINALISTS = 2
 _MOST_RIVALS, _CONFIDENCE = 8, 0.9
 
 
-class Heat(NamedTuple):
+class Rung(NamedTuple):
     """The best `1 / divisor` of the trials meet the first `seeds` seeds for `steps` steps."""
 
     divisor: int
@@ -24,70 +24,70 @@ class Heat(NamedTuple):
         return min(trials, max(_FEWEST_FINALISTS, trials // self.divisor))
 
 
-def schedule(seeds: int, steps: int, cut_short: bool) -> list[Heat]:
+def rungs_for(seeds: int, steps: int, cut_short: bool) -> list[Rung]:
     """At 16 seeds: all trials on 2, a quarter on 4, an eighth on 8 and a sixteenth on 16."""
     first = max(min(2, seeds), seeds // 8)
     counts = [first, *(n for n in (2 * first, 4 * first) if 1.5 * n <= seeds), seeds]
-    heats = [Heat(1, first, max(1, steps // 9)), Heat(2, first, max(1, steps // 3))]
-    heats, start = (heats, 4) if cut_short else ([], 1)
+    rungs = [Rung(1, first, max(1, steps // 9)), Rung(2, first, max(1, steps // 3))]
+    rungs, start = (rungs, 4) if cut_short else ([], 1)
     for number, count in enumerate(dict.fromkeys(counts)):
-        heats.append(Heat(start * 2 ** (number + 1) if number else start, count, steps))
-    return heats
+        rungs.append(Rung(start * 2 ** (number + 1) if number else start, count, steps))
+    return rungs
 
 
-def work(heats: list[Heat], trials: int) -> int:
-    """The steps that these heats take for one entry."""
-    total, met = 0, {heat.steps: 0 for heat in heats}
-    for heat in heats:
-        total += heat.places(trials) * (heat.seeds - met[heat.steps]) * heat.steps
-        met[heat.steps] = heat.seeds
+def work(rungs: list[Rung], trials: int) -> int:
+    """The steps that these rungs take for one entry."""
+    total, met = 0, {rung.steps: 0 for rung in rungs}
+    for rung in rungs:
+        total += rung.places(trials) * (rung.seeds - met[rung.steps]) * rung.steps
+        met[rung.steps] = rung.seeds
     return total
 
 
-def winners(ledger: Ledger, heats: list[Heat], new: Trials) -> dict[str, Trial]:
-    """Take the `new` trials through the heats, and give each entry's best of all so far."""
-    field = {entry: list(trials) for entry, trials in new.items()}
-    for heat in heats:
-        field = {entry: field[entry][: heat.places(len(new[entry]))] for entry in field}
-        ledger.run(field, heat.seeds, heat.steps)
-        field = {e: ledger.ranked(e, trials, heat.seeds, heat.steps) for e, trials in field.items()}
+def winners(history: History, rungs: list[Rung], new: Trials) -> dict[str, Trial]:
+    """Take the `new` trials through the rungs, and give each entry's best of all so far."""
+    left = {entry: list(trials) for entry, trials in new.items()}
+    for rung in rungs:
+        left = {entry: left[entry][: rung.places(len(new[entry]))] for entry in left}
+        history.run(left, rung.seeds, rung.steps)
+        left = {e: history.ranked(e, trials, rung.seeds, rung.steps) for e, trials in left.items()}
     while True:
-        best = {entry: _ranked(ledger, entry, len(ledger.seeds))[0] for entry in ledger.searches}
-        recalled = {entry: _recalled(ledger, entry, trial) for entry, trial in best.items()}
+        best = {entry: _ranked(history, entry, len(history.seeds))[0] for entry in history.searches}
+        recalled = {entry: _recalled(history, entry, trial) for entry, trial in best.items()}
         if not any(recalled.values()):
             return best
-        ledger.run(recalled, len(ledger.seeds))
+        history.run(recalled, len(history.seeds))
 
 
-def possible_regret(ledger: Ledger, entry: str, winner: Trial) -> float:
-    """How much better than the winner a trial of the last two heats may truly be."""
-    seeds, regret = len(ledger.seeds), 0.0
+def possible_regret(history: History, entry: str, winner: Trial) -> float:
+    """How much better than the winner a trial of the last two rungs may truly be."""
+    seeds, regret = len(history.seeds), 0.0
     seeds_met = seeds // 2 if seeds // 2 >= FEWEST_SEEDS else seeds
-    for rival in _ranked(ledger, entry, seeds_met)[:_MOST_RIVALS]:
-        theirs = ledger.runs(entry, rival)["cost"]
-        ours = ledger.runs(entry, winner)["cost"][: len(theirs)]
+    for rival in _ranked(history, entry, seeds_met)[:_MOST_RIVALS]:
+        theirs = history.runs(entry, rival)["cost"]
+        ours = history.runs(entry, winner)["cost"][: len(theirs)]
         gaps, bound = difference(ours, theirs), paired_difference(ours, theirs, _CONFIDENCE).high
         regret = max(regret, min(bound, gaps[np.isfinite(gaps)].max(initial=0.0)))
     return float(regret)
 
 
-def _ranked(ledger: Ledger, entry: str, seeds: int) -> list[Trial]:
+def _ranked(history: History, entry: str, seeds: int) -> list[Trial]:
     """The trials that met so many seeds, best first."""
-    met = [t for t in ledger.searches[entry].trials if len(ledger.runs(entry, t)) >= seeds]
-    return ledger.ranked(entry, met, seeds)
+    met = [t for t in history.searches[entry].trials if len(history.runs(entry, t)) >= seeds]
+    return history.ranked(entry, met, seeds)
 
 
-def _recalled(ledger: Ledger, entry: str, leader: Trial) -> list[Trial]:
+def _recalled(history: History, entry: str, leader: Trial) -> list[Trial]:
     """Dropped trials that deserve all the seeds, since the finalists had only been lucky."""
-    if _cost_if_sound(ledger.runs(entry, leader)) < np.inf:
+    if _cost_if_sound(history.runs(entry, leader)) < np.inf:
         return []
-    met = {trial: ledger.runs(entry, trial) for trial in ledger.searches[entry].trials}
+    met = {trial: history.runs(entry, trial) for trial in history.searches[entry].trials}
     dropped = {
-        t: _cost_if_sound(runs) for t, runs in met.items() if 0 < len(runs) < len(ledger.seeds)
+        t: _cost_if_sound(runs) for t, runs in met.items() if 0 < len(runs) < len(history.seeds)
     }
     sound = sorted((t for t, cost in dropped.items() if cost < np.inf), key=dropped.__getitem__)
     # As many again as have met every seed, so that a long way down takes few races.
-    return sound[: sum(len(runs) == len(ledger.seeds) for runs in met.values())]
+    return sound[: sum(len(runs) == len(history.seeds) for runs in met.values())]
 
 
 def _cost_if_sound(runs: np.ndarray) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxrace._study.ledger import Ledger
+from jaxrace._study.ledger import History
 from jaxrace._study.margins import median
 from jaxrace.stats._robust import quantile
 
@@ -17,15 +17,15 @@ _HARM = 0.01  # a loss of less than this share of the best entry's gain shows no
 
 @dataclass(frozen=True)
 class Learning:
-    """The runs of each entry's winner, in the study that `ledger` belongs to."""
+    """The runs of each entry's winner, in the study that `history` belongs to."""
 
-    ledger: Ledger
+    history: History
     runs: Mapping[str, np.ndarray]
 
     @property
     def curve(self) -> str:
         """The field of the ranking metric, or of the loss that a target is set on."""
-        return "tie" if self.ledger.metric == "steps_to_target" else "cost"
+        return "tie" if self.history.metric == "steps_to_target" else "cost"
 
     def has_learned(self, entry: str) -> bool:
         """Whether it reached its target, or its metric improved, if only on the training set."""
@@ -63,7 +63,7 @@ class Learning:
         return False
 
     def _improved(self, runs: np.ndarray, field: str) -> bool:
-        on_data = self.ledger.racing.problem.data is not None
+        on_data = self.history.races.problem.data is not None
         share = _LEARNED_ON_DATA if on_data else _LEARNED_ON_FUNCTION
         return median(_gains(runs, field)) > self._least(runs, field, share)
 
@@ -72,7 +72,7 @@ class Learning:
         gains = np.array([median(_gains(own, field)) for own in self.runs.values()])
         start = median(runs[f"{field}_start"])
         best = gains[np.isfinite(gains)].max(initial=0.0)
-        return max(share * best, self.ledger.rounding(field, start, start))
+        return max(share * best, self.history.rounding(field, start, start))
 
 
 def _gains(runs: np.ndarray, field: str) -> np.ndarray:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from jaxrace._search.sweep import Sweep
 from jaxrace._study import margins
-from jaxrace._study.racing import Racing
+from jaxrace._study.racing import Races
 from jaxrace._study.trials import Search, Trial
 from jaxrace.stats import _choice as choice
+from jaxrace.stats._choice import starting_costs
 from jaxrace.stats._robust import interquartile_mean
-from jaxrace.stats._sensitivity import starting_costs
 
 Trials = Mapping[str, Sequence[Trial]]  # by entry
 
@@ -23,7 +24,7 @@ _FIELDS = (*_SCORES, *(f"{name}_start" for name in _SCORES), "diverged_at", "ove
 RUN = np.dtype([(name, np.float64) for name in _FIELDS])
 
 
-class Ledger:
+class History:
     """Runs trials on the first so many seeds, and remembers them.
 
     Attributes:
@@ -35,14 +36,14 @@ class Ledger:
 
     def __init__(
         self,
-        racing: Racing,
+        races: Races,
         searches: Mapping[str, Search],
         metric: str,
         seeds: Sequence[int],
         steps: int,
         record: Any,
     ) -> None:
-        self.racing, self.searches, self.metric = racing, searches, metric
+        self.races, self.searches, self.metric = races, searches, metric
         self.seeds, self.steps, self._record = seeds, steps, record
         self.attrs: dict[Any, Any] = {}
         self.names: dict[str, str] = {}
@@ -52,6 +53,10 @@ class Ledger:
     def runs(self, entry: str, trial: Trial, steps: int | None = None) -> np.ndarray:
         """A `RUN` for each seed that the trial has met."""
         return self._runs.get((entry, trial, steps or self.steps), np.empty(0, RUN))
+
+    def sweeps_of(self, trials: Mapping[str, Trial]) -> dict[str, Sweep]:
+        """One trial of each entry, as entries to race."""
+        return {entry: self.searches[entry].sweep_of([trial]) for entry, trial in trials.items()}
 
     def rounding(self, field: str, cost: float, start: float) -> float:
         return margins.rounding(self.attrs, self.names[field], cost, start)
@@ -70,7 +75,7 @@ class Ledger:
         entries = {entry: self.searches[entry].sweep_of(trials) for entry, trials in wanted.items()}
         keys = [(entry, trial, steps) for entry, trials in wanted.items() for trial in trials]
         met = min(len(self.runs(*key)) for key in keys)
-        data = self.racing(
+        data = self.races(
             entries, self.seeds[met:seeds], steps, self.metric, record=self._record, keep="none"
         ).data
         if not self.attrs:
@@ -89,8 +94,8 @@ class Ledger:
             return []
         runs = np.stack([self.runs(entry, trial, steps)[:seeds] for trial in trials])
         diverged = (runs["diverged_at"] >= 0).sum(axis=1)
-        keys = interquartile_mean(runs["tie"]), diverged, interquartile_mean(runs["cost"])
-        return [trials[i] for i in np.lexsort(keys)]
+        cost, tie_break = (interquartile_mean(runs[field]) for field in ("cost", "tie"))
+        return [trials[i] for i in choice.order(cost, diverged, tie_break)]
 
 
 def as_runs(data: xr.Dataset, metric: str) -> np.ndarray:
@@ -106,4 +111,4 @@ def as_runs(data: xr.Dataset, metric: str) -> np.ndarray:
 
 def _names(data: xr.Dataset, metric: str) -> dict[str, str]:
     fit = "loss" if metric == "steps_to_target" else metric.removeprefix("val_")
-    return {"cost": metric, "fit": fit, "tie": str(choice.default_metrics(data)[0]), "loss": "loss"}
+    return {"cost": metric, "fit": fit, "tie": choice.default_metric(data), "loss": "loss"}

@@ -4,16 +4,20 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
+import optax
 
 from jaxrace import _options
 from jaxrace._arguments import as_real, finite_number, is_list, name_of, suggestion, whole_number
-from jaxrace._results.space import Space, check_names
-from jaxrace._results.values import label
+from jaxrace._results.lookup import no_direction
+from jaxrace._results.space import check_names
 from jaxrace._search.sweep import Sweep
+from jaxrace._values import label
 from jaxrace.problems import Problem
+
+Entries: TypeAlias = Mapping[str, object] | Sweep | optax.GradientTransformation
 
 _COLUMNS = ("trials", "low", "high", "test_low", "test_high")
 # Trials are Python objects, and a tuning's table has 80 bytes for each trial on each seed.
@@ -21,10 +25,10 @@ _MOST_TRIALS, _MOST_SEEDS, _MOST_TRIAL_SEEDS = 1_000_000, 1_000_000, 50_000_000
 _MOST_PROBLEMS = 10_000
 
 
-def as_entries(entries: Any) -> dict[str, Sweep]:
+def as_entries(entries: Entries) -> dict[str, Sweep]:
     """As for a race, except that distributions need not have been sampled."""
     if isinstance(entries, Sweep):
-        return dict.fromkeys(_options.as_entries(replace(entries, axes=())), entries)
+        return {name: entries for name in _options.as_entries(replace(entries, axes=()))}  # noqa: C420
     if not isinstance(entries, Mapping):
         return _options.as_entries(entries)
     sweeps = {name: entry for name, entry in entries.items() if isinstance(entry, Sweep)}
@@ -41,10 +45,9 @@ def as_problems(problem: Any) -> dict[str, Problem]:
     for name, sweep in _options.as_problems(problem).items():
         if not isinstance(name, str):
             raise ValueError(f"{name!r} cannot be the name of a problem. Use a string.")
-        space = Space(sweep.axes, sweep.constants)
-        _check_size("problems", space.size, _MOST_PROBLEMS, "Sweep fewer.")
-        members = [space.arguments(index) for index in range(space.size)]
-        settings = [", ".join(f"{k}={label(m[k])}" for k in space.swept) for m in members]
+        _check_size("problems", sweep.size, _MOST_PROBLEMS, "Sweep fewer.")
+        members = [sweep.arguments(index) for index in range(sweep.size)]
+        settings = [", ".join(f"{k}={label(m[k])}" for k in sweep.swept) for m in members]
         repeats = Counter(settings)
         for index, (member, setting) in enumerate(zip(members, settings, strict=True)):
             setting += f" #{index}" * (repeats[setting] > 1)
@@ -74,8 +77,7 @@ def check_scoring(problem: Problem, entries: Mapping[str, Sweep]) -> None:
         return problem.evaluate((params, state) if problem.has_state else params)
 
     if problem.metrics or len(problem.scored) > 1:
-        spaces = {name: Space(each.axes, each.constants) for name, each in entries.items()}
-        check_names(spaces, None, jax.eval_shape(scores, jax.random.key(0)))
+        check_names(entries, None, jax.eval_shape(scores, jax.random.key(0)))
 
 
 def as_seeds(name: str, given: Any) -> Sequence[int]:
@@ -108,7 +110,7 @@ def as_limits(limits: Any, entries: Mapping[str, Sweep]) -> dict[str, tuple[floa
     checked = {}
     for name, ends in limits.items():
         if name not in swept:
-            hint = suggestion(str(name), swept) if swept else ""
+            hint = suggestion(name, swept) if swept else ""
             raise ValueError(f"limits names {name!r}, which no entry sweeps. {hint}".strip())
         pair = [as_real(end) for end in ends] if isinstance(ends, tuple | list) else []
         match pair:
@@ -142,17 +144,14 @@ def as_metric(metric: Any, problem: Problem, target: float | None) -> str:
     known = {prefix + name: name for prefix in problem.scored for name in ways}
     if not isinstance(metric, str) or metric not in known:
         usable = [name for name in known if not name.startswith("test_")]
-        raise ValueError(f"There is no metric {metric!r}. {suggestion(str(metric), usable)}")
+        raise ValueError(f"There is no metric {metric!r}. {suggestion(metric, usable)}")
     if metric.startswith("test_"):
         raise ValueError(
             f"Tuning for {metric!r} would fit the test set and overstate the winner. Tune for "
             f"'val_{known[metric]}': `compare` reports the test set beside it."
         )
     if ways[known[metric]] is None:
-        raise ValueError(
-            f"Nothing says whether a higher or a lower {metric!r} is better, so it cannot rank. "
-            f'Give the problem metrics={{{known[metric]!r}: (function, "higher")}}, or "lower".'
-        )
+        raise no_direction(metric)
     return metric
 
 

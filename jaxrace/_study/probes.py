@@ -1,4 +1,4 @@
-"""Runs beside a winner, which show whether its range cramps it and how narrow its optimum is.
+"""Runs beside a winner, which show whether its range holds it back and how narrow its optimum is.
 
 A probe changes one argument of the winner. It informs the findings, and never wins.
 """
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrace._study import margins
 from jaxrace._study.learning import Learning
-from jaxrace._study.ledger import Ledger
+from jaxrace._study.ledger import History
 from jaxrace._study.margins import median
 from jaxrace._study.ranges import HIGH, LOW, is_rate
 from jaxrace._study.trials import Search, Trial
@@ -31,7 +31,7 @@ class Edge(NamedTuple):
 
     Attributes:
         gain: How much better the end scores than a value further in.
-        cramps: Whether that is enough to matter.
+        matters: Whether that is enough to matter.
         is_steep: Whether it matters even beside all that was gained since the start.
     """
 
@@ -39,7 +39,7 @@ class Edge(NamedTuple):
     name: str
     side: int
     gain: float
-    cramps: bool
+    matters: bool
     is_steep: bool
 
 
@@ -53,25 +53,25 @@ class Neighbours(NamedTuple):
     above: float
 
 
-def edges(ledger: Ledger, winners: Mapping[str, Trial]) -> list[Edge]:
-    near = {entry: list(_near_ends(ledger.searches[entry], w)) for entry, w in winners.items()}
+def edges(history: History, winners: Mapping[str, Trial]) -> list[Edge]:
+    near = {entry: list(_near_ends(history.searches[entry], w)) for entry, w in winners.items()}
     probes = {entry: [t for *_, end, inner in near[entry] for t in (end, inner)] for entry in near}
-    ledger.run(probes, _EDGE_SEEDS)
+    history.run(probes, _EDGE_SEEDS)
     found = []
     for entry, winner in winners.items():
-        field, cost, start = _standing(ledger, entry, winner)
+        field, cost, start = _standing(history, entry, winner)
         fall = room = margins.distance(start, cost)
-        spread = margins.spread(ledger.runs(entry, winner)[field])
+        spread = margins.spread(history.runs(entry, winner)[field])
         # Seeds that tie, as on a count of steps, say nothing. With no randomness, any gain is real.
-        if spread or ledger.attrs["deterministic"]:
+        if spread or history.attrs["deterministic"]:
             room = min(fall, _SPREADS_OF_ROOM * spread)
-        matters = max(MATTERS * room, ledger.rounding(field, cost, start))
+        matters = max(MATTERS * room, history.rounding(field, cost, start))
         for name, side, *trials in near[entry] if np.isfinite(cost) else ():
             best, end, inner = (
-                ledger.runs(entry, trial)[field][:_EDGE_SEEDS] for trial in (winner, *trials)
+                history.runs(entry, trial)[field][:_EDGE_SEEDS] for trial in (winner, *trials)
             )
             gain = median(difference(inner, end))
-            is_outermost = _is_outermost(ledger.searches[entry], winner, name, side)
+            is_outermost = _is_outermost(history.searches[entry], winner, name, side)
             if median(difference(end, best)) <= matters and (is_outermost or gain > matters):
                 # A gain in the loss cannot be weighed against a gap in steps to a target.
                 is_steep = field != "cost" or gain > MATTERS * fall
@@ -81,30 +81,30 @@ def edges(ledger: Ledger, winners: Mapping[str, Trial]) -> list[Edge]:
 
 def way_to_learn(learning: Learning, entry: str) -> dict[str, int]:
     """The end of its rate beyond which an entry that never learned might: {} if it has no rate."""
-    ledger = learning.ledger
-    search = ledger.searches[entry]
+    history = learning.history
+    search = history.searches[entry]
     for name in filter(is_rate, search.ranges):
-        tried = [trial for trial in search.trials if len(ledger.runs(entry, trial))]
+        tried = [trial for trial in search.trials if len(history.runs(entry, trial))]
         tried.sort(key=lambda trial: search.number(trial, name))
-        ledger.run({entry: [tried[LOW], tried[HIGH]]}, _EDGE_SEEDS)
-        if learning.is_harmed(ledger.runs(entry, tried[LOW])):
+        history.run({entry: [tried[LOW], tried[HIGH]]}, _EDGE_SEEDS)
+        if learning.is_harmed(history.runs(entry, tried[LOW])):
             return {name: LOW}
-        if not learning.is_harmed(ledger.runs(entry, tried[HIGH])):
+        if not learning.is_harmed(history.runs(entry, tried[HIGH])):
             return {name: HIGH}
     return {}
 
 
-def neighbours(ledger: Ledger, winners: Mapping[str, Trial], seeds: int) -> list[Neighbours]:
+def neighbours(history: History, winners: Mapping[str, Trial], seeds: int) -> list[Neighbours]:
     """Winners that are much better than both their neighbours, or much worse than one."""
-    doubts = {entry: list(_doubts(ledger, entry, w, seeds)) for entry, w in winners.items()}
-    ledger.run({e: [t for _, *pair in doubts[e] for t in pair] for e in doubts}, seeds)
+    doubts = {entry: list(_doubts(history, entry, w, seeds)) for entry, w in winners.items()}
+    history.run({e: [t for _, *pair in doubts[e] for t in pair] for e in doubts}, seeds)
     found = []
     for entry, winner in winners.items():
         for name, lower, higher in doubts[entry]:
-            below, cost, above = (_cost(ledger, entry, t, seeds) for t in (lower, winner, higher))
-            nearest, start = min(below, above), _standing(ledger, entry, winner)[2]
-            is_narrow = nearest - cost > _much(ledger, cost, start)
-            if is_narrow or cost - nearest > _much(ledger, cost, start):
+            below, cost, above = (_cost(history, entry, t, seeds) for t in (lower, winner, higher))
+            nearest, start = min(below, above), _standing(history, entry, winner)[2]
+            is_narrow = nearest - cost > _much(history, cost, start)
+            if is_narrow or cost - nearest > _much(history, cost, start):
                 found.append(Neighbours(entry, name, below, cost, above))
     return found
 
@@ -132,18 +132,18 @@ def _is_outermost(search: Search, winner: Trial, name: str, side: int) -> bool:
 
 
 def _doubts(
-    ledger: Ledger, entry: str, winner: Trial, seeds: int
+    history: History, entry: str, winner: Trial, seeds: int
 ) -> Iterator[tuple[str, Trial, Trial]]:
     """The winner's neighbours along each scale on which the trials show no broad optimum."""
-    search, cost = ledger.searches[entry], _cost(ledger, entry, winner, seeds)
-    field, _, start = _standing(ledger, entry, winner)
+    search, cost = history.searches[entry], _cost(history, entry, winner, seeds)
+    field, _, start = _standing(history, entry, winner)
     if field != "cost" or not -np.inf < cost < start:
         return
     rivals = [
         trial
         for trial in search.trials
-        if len(ledger.runs(entry, trial))
-        and _cost(ledger, entry, trial, seeds) - cost <= _much(ledger, cost, start)
+        if len(history.runs(entry, trial))
+        and _cost(history, entry, trial, seeds) - cost <= _much(history, cost, start)
     ]
     for name, span in search.ranges.items():
         value = search.number(winner, name)
@@ -160,19 +160,19 @@ def _doubts(
             yield name, lower, higher
 
 
-def _much(ledger: Ledger, cost: float, start: float) -> float:
-    return max(_MUCH_OF_GAIN * (start - cost), ledger.rounding("cost", cost, start))
+def _much(history: History, cost: float, start: float) -> float:
+    return max(_MUCH_OF_GAIN * (start - cost), history.rounding("cost", cost, start))
 
 
-def _cost(ledger: Ledger, entry: str, trial: Trial, seeds: int) -> float:
-    return median(ledger.runs(entry, trial)["cost"][:seeds])
+def _cost(history: History, entry: str, trial: Trial, seeds: int) -> float:
+    return median(history.runs(entry, trial)["cost"][:seeds])
 
 
-def _standing(ledger: Ledger, entry: str, winner: Trial) -> tuple[str, float, float]:
+def _standing(history: History, entry: str, winner: Trial) -> tuple[str, float, float]:
     """What tells a winner from its rivals, and where that ended and began.
 
     That is the loss if the winner never reached the target that ranks.
     """
-    runs = ledger.runs(entry, winner)
+    runs = history.runs(entry, winner)
     field = "cost" if median(runs["cost"]) < np.inf else "tie"
     return field, median(runs[field]), median(runs[f"{field}_start"])

@@ -8,12 +8,13 @@ from typing import Any
 
 from jaxrace._race import race
 from jaxrace._result import Result
+from jaxrace._results.storage import PathLike
 from jaxrace._search.sweep import Sweep
 from jaxrace.problems import Problem
 
 
 @dataclass
-class Racing:
+class Races:
     """Calls `race` for a study.
 
     Attributes:
@@ -24,7 +25,7 @@ class Racing:
 
     problem: Problem
     options: Mapping[str, Any]
-    checkpoint: Path | None
+    checkpoint: PathLike | None
     report: Callable[[float], None]
     expected: float = 0.0
     steps_run: int = 0
@@ -45,7 +46,7 @@ class Racing:
         # Widening adds work that nobody foresaw. The bar then slows, and never goes back.
         done, span = self._done, (1 - self._done) * work / max(self.expected, 1.5 * work)
         if self.checkpoint is not None:
-            options["checkpoint"] = self.checkpoint / f"{next(self._numbers):03}"
+            options["checkpoint"] = Path(self.checkpoint, f"{next(self._numbers):03}").expanduser()
         try:
             result = race(
                 self.problem if only is None else _for_ranking(self.problem, only),
@@ -53,11 +54,11 @@ class Racing:
                 steps=steps,
                 seeds=list(seeds),
                 progress=lambda share: self.report(done + span * share),
-                **self.options,
+                **{name: value for name, value in self.options.items() if value is not None},
                 **options,
             )
         except KeyboardInterrupt:
-            # The race would offer its finished runs, which are a fragment of one heat.
+            # The race would offer its finished runs, which are a fragment of one rung.
             advice = (
                 "The same call resumes it."
                 if self.checkpoint

@@ -1,44 +1,73 @@
 """`tune` and `compare`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Required, TypeAlias, TypedDict, Unpack, overload
+
+import jax
+import numpy as np
 
 from jaxrace import _options
 from jaxrace._arguments import whole_number
 from jaxrace._progress import Progress
 from jaxrace._results.schema import storable_attrs
+from jaxrace._results.storage import PathLike
 from jaxrace._search.sweep import Sweep
 from jaxrace._study import findings, options, schema
 from jaxrace._study.comparison import Comparison
 from jaxrace._study.learning import Learning
-from jaxrace._study.ledger import Ledger, as_runs
-from jaxrace._study.racing import Racing
-from jaxrace._study.search import search
+from jaxrace._study.ledger import History, as_runs
+from jaxrace._study.options import Entries
+from jaxrace._study.racing import Races
+from jaxrace._study.search import find_winners
 from jaxrace._study.suite import Suite
 from jaxrace._study.trials import Search
 from jaxrace._study.tuning import Tuning
 from jaxrace.problems import Problem
 
+Limits = Mapping[str, tuple[float, float]]
+Problems = Sweep | Mapping[str, Problem | Sweep]
+Seeds = int | Sequence[int] | np.ndarray
+Devices: TypeAlias = int | str | jax.Device | Sequence[jax.Device]
+Listener = Callable[[float], object]
+
+
+class _Keywords(TypedDict, total=False):
+    """Those of `compare`, for its overloads."""
+
+    steps: Required[int]
+    trials: int
+    seeds: Seeds
+    report_seeds: Seeds
+    metric: str | None
+    target: float | Mapping[str, float] | None
+    widen: bool
+    limits: Limits | None
+    cut_short: bool
+    sample_seed: int
+    checkpoint: PathLike | None
+    memory: int | str | None
+    devices: Devices | None
+    progress: Listener | bool | None
+
 
 def tune(
     problem: Problem,
-    entries: Any,
+    entries: Entries,
     *,
     steps: int,
     trials: int = 64,
-    seeds: Any = 16,
+    seeds: Seeds = 16,
     metric: str | None = None,
     target: float | None = None,
     widen: bool = True,
-    limits: Mapping[str, tuple[float, float]] | None = None,
+    limits: Limits | None = None,
     cut_short: bool = False,
     sample_seed: int = 0,
-    checkpoint: Any = None,
-    memory: Any = None,
-    devices: Any = None,
-    progress: Any = None,
+    checkpoint: PathLike | None = None,
+    memory: int | str | None = None,
+    devices: Devices | None = None,
+    progress: Listener | bool | None = None,
 ) -> Tuning:
     """Find each entry's best configuration, with the same budget for all.
 
@@ -76,35 +105,40 @@ def tune(
             "or give them all to compare."
         )
     ((name, problem),) = options.as_problems(problem).items()
-    plan = _plan(entries, steps, trials, seeds, widen, limits, cut_short, sample_seed)
+    settings = _Settings(entries, steps, trials, seeds, widen, limits, cut_short, sample_seed)
     target = options.as_targets(target, {name: problem})[name]
     metric = options.as_metric(metric, problem, target)
     with Progress(progress, "Tuning") as report:
-        racing = _racing(problem, target, _folder(checkpoint), memory, devices, report)
-        tuning, _ = plan.tune(plan.ledger(racing, metric), 0)
+        given = {"target": target, "memory": memory, "devices": devices}
+        races = Races(problem, given, checkpoint, report)
+        tuning, _ = settings.tune(settings.history(races, metric), 0)
         report(1.0)
     return tuning
 
 
+@overload
+def compare(problem: Problem, entries: Entries, **keywords: Unpack[_Keywords]) -> Comparison: ...
+@overload
+def compare(problem: Problems, entries: Entries, **keywords: Unpack[_Keywords]) -> Suite: ...
 def compare(
-    problem: Any,
-    entries: Any,
+    problem: Problem | Problems,
+    entries: Entries,
     *,
     steps: int,
     trials: int = 64,
-    seeds: Any = 16,
-    report_seeds: Any = 16,
+    seeds: Seeds = 16,
+    report_seeds: Seeds = 16,
     metric: str | None = None,
     target: float | Mapping[str, float] | None = None,
     widen: bool = True,
-    limits: Mapping[str, tuple[float, float]] | None = None,
+    limits: Limits | None = None,
     cut_short: bool = False,
     sample_seed: int = 0,
-    checkpoint: Any = None,
-    memory: Any = None,
-    devices: Any = None,
-    progress: Any = None,
-) -> Any:
+    checkpoint: PathLike | None = None,
+    memory: int | str | None = None,
+    devices: Devices | None = None,
+    progress: Listener | bool | None = None,
+) -> Comparison | Suite:
     """Tune every entry, then score the winners on fresh seeds that they all share.
 
     The other arguments are those of `tune`.
@@ -119,14 +153,14 @@ def compare(
         A `Comparison`, or for several problems a `Suite`, which maps their names to one each.
     """
     problems, is_suite = options.as_problems(problem), not isinstance(problem, Problem)
-    plan = _plan(entries, steps, trials, seeds, widen, limits, cut_short, sample_seed)
-    targets, folder = options.as_targets(target, problems), _folder(checkpoint)
+    settings = _Settings(entries, steps, trials, seeds, widen, limits, cut_short, sample_seed)
+    targets = options.as_targets(target, problems)
     metrics, fresh = {}, {}
     for turn, (name, each) in enumerate(problems.items()):
         with _options.blaming(_options.problem_title(name if is_suite else "")):
             metrics[name] = options.as_metric(metric, each, targets[name])
-            options.check_scoring(each, plan.entries)
-        fresh[name] = options.fresh_seeds(report_seeds, plan.seeds, turn)
+            options.check_scoring(each, settings.entries)
+        fresh[name] = options.fresh_seeds(report_seeds, settings.seeds, turn)
 
     comparisons = {}
     with Progress(progress, "Comparing") as report:
@@ -135,94 +169,64 @@ def compare(
             def report_share(share: float, turn: int = turn) -> None:
                 report((turn + share) / len(problems))
 
-            own = folder / f"problem-{turn}" if folder and is_suite else folder
-            racing = _racing(each, targets[name], own, memory, devices, report_share)
-            comparisons[name] = plan.compare(racing, metrics[name], fresh[name])
+            own = Path(checkpoint, f"problem-{turn}") if checkpoint and is_suite else checkpoint
+            given = {"target": targets[name], "memory": memory, "devices": devices}
+            races = Races(each, given, own, report_share)
+            comparisons[name] = settings.compare(races, metrics[name], fresh[name])
         report(1.0)
     return Suite(comparisons) if is_suite else comparisons[name]
 
 
-@dataclass(frozen=True)
-class _Plan:
-    """The checked settings that hold for every problem of a study."""
+class _Settings:
+    """The checked arguments that hold for every problem of a study."""
 
-    entries: Mapping[str, Sweep]
-    steps: int
-    trials: int
-    seeds: Sequence[int]
-    widen: bool
-    limits: Mapping[str, tuple[float, float]]
-    cut_short: bool
-    sample_seed: int
+    def __init__(
+        self,
+        entries: Entries,
+        steps: int,
+        trials: int,
+        seeds: Seeds,
+        widen: bool,
+        limits: Limits | None,
+        cut_short: bool,
+        sample_seed: int,
+    ) -> None:
+        self.entries = options.as_entries(entries)
+        options.check_argument_names(self.entries)
+        self.seeds = options.as_seeds("seeds", seeds)
+        self.steps = whole_number("steps", steps)
+        self.trials = options.as_trials(trials, self.entries, len(self.seeds))
+        self.limits = options.as_limits(limits, self.entries)
+        self.sample_seed = whole_number("sample_seed", sample_seed, least=0)
+        self.widen, self.cut_short = bool(widen), bool(cut_short)
 
-    def ledger(self, racing: Racing, metric: str) -> Ledger:
+    def history(self, races: Races, metric: str) -> History:
         searches = {}
         for name, sweep in self.entries.items():
             with _options.blaming(f"Entry {name!r}"):
                 searches[name] = Search(sweep, self.trials, self.limits, self.sample_seed)
         # On a data set a target is seen only at the recorded steps. The default ones are the same
         # in every race of this length.
-        record = None if metric == "steps_to_target" and racing.problem.data is not None else 1
-        return Ledger(racing, searches, metric, self.seeds, self.steps, record)
+        record = None if metric == "steps_to_target" and races.problem.data is not None else 1
+        return History(races, searches, metric, self.seeds, self.steps, record)
 
-    def tune(self, ledger: Ledger, reserve: int) -> tuple[Tuning, dict[str, Sweep]]:
+    def tune(self, history: History, reserve: int) -> tuple[Tuning, dict[str, Sweep]]:
         """The tuning, and each entry's winner as a sweep of one."""
-        winners, found = search(ledger, self.widen, self.cut_short, reserve)
-        best = {entry: ledger.searches[entry].arguments(t) for entry, t in winners.items()}
-        sweeps = {entry: ledger.searches[entry].sweep_of([t]) for entry, t in winners.items()}
-        return Tuning(schema.build(ledger, winners, found), best), sweeps
+        winners, found = find_winners(history, self.widen, self.cut_short, reserve)
+        sweeps = history.sweeps_of(winners)
+        best = {entry: sweep.arguments(0) for entry, sweep in sweeps.items()}
+        return Tuning(schema.build(history, winners, found), best), sweeps
 
-    def compare(self, racing: Racing, metric: str, seeds: Sequence[int]) -> Comparison:
-        ledger = self.ledger(racing, metric)
-        tuning, winners = self.tune(ledger, len(self.entries) * len(seeds) * self.steps)
-        result = racing(winners, seeds, self.steps)
+    def compare(self, races: Races, metric: str, seeds: Sequence[int]) -> Comparison:
+        history = self.history(races, metric)
+        tuning, winners = self.tune(history, len(self.entries) * len(seeds) * self.steps)
+        result = races(winners, seeds, self.steps)
         runs = dict(zip(winners, as_runs(result.data, metric), strict=True))
         found = [
-            *findings.of_runs(Learning(ledger, runs)),
+            *findings.of_runs(Learning(history, runs)),
             *(f for f in schema.findings_of(tuning.data) if f.kind not in findings.OF_RUNS),
             *findings.of_work(result.data),
         ]
-        steps_run = racing.steps_run - tuning.steps_run
+        steps_run = races.steps_run - tuning.steps_run
         result.data.attrs |= storable_attrs({"findings": found, "steps_run": steps_run})
         return Comparison(tuning, result)
-
-
-def _plan(
-    entries: Any,
-    steps: Any,
-    trials: Any,
-    seeds: Any,
-    widen: Any,
-    limits: Any,
-    cut_short: Any,
-    sample_seed: Any,
-) -> _Plan:
-    entries = options.as_entries(entries)
-    options.check_argument_names(entries)
-    seeds = options.as_seeds("seeds", seeds)
-    return _Plan(
-        entries,
-        whole_number("steps", steps),
-        options.as_trials(trials, entries, len(seeds)),
-        seeds,
-        bool(widen),
-        options.as_limits(limits, entries),
-        bool(cut_short),
-        whole_number("sample_seed", sample_seed, least=0),
-    )
-
-
-def _folder(checkpoint: Any) -> Path | None:
-    return None if checkpoint is None else Path(checkpoint).expanduser()
-
-
-def _racing(
-    problem: Problem,
-    target: float | None,
-    folder: Path | None,
-    memory: Any,
-    devices: Any,
-    report: Callable[[float], None],
-) -> Racing:
-    given = {"target": target, "memory": memory, "devices": devices}
-    return Racing(problem, {k: v for k, v in given.items() if v is not None}, folder, report)

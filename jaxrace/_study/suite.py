@@ -8,9 +8,9 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._results import lookup, storage
-from jaxrace._results.display import counted, remarks
+from jaxrace._results.display import Summarised, Summary, remarks
 from jaxrace._study.comparison import Comparison
-from jaxrace._study.display import Summarised, Summary
+from jaxrace._values import counted
 
 if TYPE_CHECKING:
     from jaxrace.plot._studies import SuitePlots

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrace._results.values import is_number, to_python
 from jaxrace._search.distributions import Distribution, draw
 from jaxrace._search.selection import MAX_GROUPS
 from jaxrace._search.sweep import Sweep
 from jaxrace._study.ranges import HIGH, LOW, WIDENING, Range, range_of
+from jaxrace._values import is_number, to_python
 
 # An item for each swept argument: its number, or for any other axis a position on it.
 Trial = tuple[Any, ...]
@@ -56,11 +56,6 @@ class Search:
         self.trials: list[Trial] = []
         self.first_count = len(self._begin(count))
         self.is_thinned = self.grid_size is not None and self.grid_size > count
-
-    def arguments(self, trial: Trial) -> dict[str, Any]:
-        """The factory's keyword arguments."""
-        swept = {name: self._argument(trial, name) for name in self.names}
-        return {name: to_python(value) for name, value in {**swept, **self.sweep.constants}.items()}
 
     def number(self, trial: Trial, name: str) -> float:
         return trial[self.names.index(name)]

@@ -9,11 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._results import coordinates, lookup, storage
-from jaxrace._results.display import counted, remarks
-from jaxrace._results.values import snapshot
+from jaxrace._results.display import Summarised, Summary, remarks
 from jaxrace._study import schema
-from jaxrace._study.display import Summarised, Summary
 from jaxrace._study.findings import Finding
+from jaxrace._values import counted, snapshot
 from jaxrace.stats import _choice as choice
 from jaxrace.stats._robust import interquartile_mean
 
@@ -83,12 +82,10 @@ class Tuning(Summarised):
         """
         metric, costs = self.data.attrs["metric"], self._winning_costs()
         winners = list(schema.winners_of(self.data).values())
-        return board(
-            self.data,
-            {metric: choice.sign(self.data, metric) * costs},
-            (self.data["diverged_at"].values[winners] >= 0).mean(axis=1),
-            schema.findings_of(self.data),
-        ).iloc[np.argsort(costs, kind="stable")]
+        diverged = (self.data["diverged_at"].values[winners] >= 0).mean(axis=1)
+        scores = {metric: choice.sign(self.data, metric) * costs}
+        table = board(self.data, scores, diverged, schema.findings_of(self.data))
+        return table.iloc[choice.order(costs, diverged)]
 
     def save(self, path: storage.PathLike) -> None:
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
@@ -124,11 +121,7 @@ def board(
     """A leaderboard in the order of the entries: the scores, and then what a tuning chose."""
     winners = schema.winners_of(data)
     trials = [len(positions) for positions in lookup.entry_positions(data).values()]
-    chosen = {
-        name: coordinates.argument_values(data, name, list(winners.values()))
-        for swept in coordinates.swept_arguments(data).values()
-        for name in swept
-    }
+    chosen = coordinates.swept_values(data, list(winners.values()))
     kinds = {e: ["untuned"] * (count == 1) for e, count in zip(winners, trials, strict=True)}
     for finding in found:
         kinds.get(finding.entry, []).append(finding.kind)

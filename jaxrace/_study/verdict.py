@@ -9,20 +9,19 @@ import numpy as np
 import xarray as xr
 
 from jaxrace._results import lookup
-from jaxrace._results.display import cell, counted
+from jaxrace._results.display import interval
 from jaxrace._study import margins, schema
-from jaxrace._study.display import interval
 from jaxrace._study.findings import UNEQUAL_WORK, UNSTABLE
+from jaxrace._values import SETS, cell, counted
 from jaxrace.stats import _choice as choice
+from jaxrace.stats._choice import starting_costs
 from jaxrace.stats._intervals import Estimate, paired_difference, seeds_needed
-from jaxrace.stats._sensitivity import starting_costs
 
 _ERROR_RATE = 0.05
 # Two implementations of one rule round their constants differently, as if one's rate were off by
 # about 1e-5, and paired seeds would find that significant. Such a change moves a score by less than
 # this share of its spread over seeds, or of its movement in the last tenth of the run.
 _NEGLIGIBLE, _LATE = 1e-3, 0.9
-_SETS = {"": "training", "val_": "validation", "test_": "test"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,16 +50,16 @@ class Verdict:
 
 def judge(report: xr.Dataset, tuning: xr.Dataset, a: str, b: str, metric: str) -> Verdict:
     """Compare two entries in `report`, the race of the winners of `tuning`."""
-    duel = _Duel(report, a, b, metric)
-    value, low, high = duel.estimate
-    reason = next(_doubts(duel, tuning), None)
+    pair = _Pair(report, a, b, metric)
+    value, low, high = pair.estimate
+    reason = next(_doubts(pair, tuning), None)
     if reason is not None:
         clauses = [f"Cannot tell {a} from {b}: {reason}"]
     else:
-        clauses = [f"{duel.leader} beats {duel.trailer}: {duel.lead}", *_remarks(duel, tuning)]
+        clauses = [f"{pair.leader} beats {pair.trailer}: {pair.lead}", *_remarks(pair, tuning)]
     sentence = "; ".join([*clauses, *_basis(report, metric)]) + "."
-    shown = (value, low, high) if duel.sign > 0 else (-value, -high, -low)
-    return Verdict(a, b, metric, None if reason else duel.leader, *shown, sentence)
+    shown = (value, low, high) if pair.sign > 0 else (-value, -high, -low)
+    return Verdict(a, b, metric, None if reason else pair.leader, *shown, sentence)
 
 
 def held_out_twin(report: xr.Dataset, metric: str) -> str | None:
@@ -69,7 +68,7 @@ def held_out_twin(report: xr.Dataset, metric: str) -> str | None:
     return twin if twin in report else None
 
 
-class _Duel:
+class _Pair:
     """Two entries' costs on the same seeds. The leader is ahead, if only by chance."""
 
     def __init__(self, report: xr.Dataset, a: str, b: str, metric: str) -> None:
@@ -136,64 +135,64 @@ class _Duel:
         span = interval(low, high)
         return f"{lead} (95% interval {span} over {self.seeds} paired seeds{corrected})"
 
-    def on_test_set(self) -> "_Duel | None":
+    def on_test_set(self) -> "_Pair | None":
         twin = held_out_twin(self.report, self.metric)
-        return None if twin is None else _Duel(self.report, self.a, self.b, twin)
+        return None if twin is None else _Pair(self.report, self.a, self.b, twin)
 
 
-def _doubts(duel: _Duel, tuning: xr.Dataset) -> Iterator[str]:
+def _doubts(pair: _Pair, tuning: xr.Dataset) -> Iterator[str]:
     """The reasons not to name a winner, the weightiest first."""
-    yield from (finding.veto for finding in duel.findings if finding.veto)
-    needed = seeds_needed(duel.confidence)
-    if duel.is_random and duel.seeds < needed:
-        among = f"among {duel.report.sizes['config']} entries"
+    yield from (finding.veto for finding in pair.findings if finding.veto)
+    needed = seeds_needed(pair.confidence)
+    if pair.is_random and pair.seeds < needed:
+        among = f"among {pair.report.sizes['config']} entries"
         yield (
-            f"{counted(duel.seeds, 'seed')} {'is' if duel.seeds == 1 else 'are'} too few for any "
+            f"{counted(pair.seeds, 'seed')} {'is' if pair.seeds == 1 else 'are'} too few for any "
             f"verdict {among}, which takes report_seeds={needed} or more"
         )
-    typical = set(map(margins.median, duel.costs.values()))
+    typical = set(map(margins.median, pair.costs.values()))
     if typical == {math.inf}:
-        yield f"neither typically has a finite {duel.metric}"
+        yield f"neither typically has a finite {pair.metric}"
     if typical == {-math.inf}:
-        yield f"both typically have a perfect {duel.metric}"
-    if np.array_equal(*duel.costs.values()):
-        yield f"their {duel.metric} is the same" + " on every seed" * duel.is_random
-    if duel.is_negligible and not duel.is_chance:
-        yield f"their {duel.metric} differs by {cell(duel.gap, 3)}, which rounding could explain"
-    if duel.is_chance:
-        yield f"{duel.lead}, which could be chance"
-    for finding in duel.findings:
-        if finding.entry == duel.leader and finding.kind == UNSTABLE:
-            yield f"{duel.lead}, but {finding.text.removesuffix('.')}"
+        yield f"both typically have a perfect {pair.metric}"
+    if np.array_equal(*pair.costs.values()):
+        yield f"their {pair.metric} is the same" + " on every seed" * pair.is_random
+    if pair.is_negligible and not pair.is_chance:
+        yield f"their {pair.metric} differs by {cell(pair.gap, 3)}, which rounding could explain"
+    if pair.is_chance:
+        yield f"{pair.lead}, which could be chance"
+    for finding in pair.findings:
+        if finding.entry == pair.leader and finding.kind == UNSTABLE:
+            yield f"{pair.lead}, but {finding.text.removesuffix('.')}"
     tuned_for = tuning.attrs["metric"]
-    is_comparable = duel.metric in (tuned_for, held_out_twin(duel.report, tuned_for))
-    if is_comparable and schema.doubts_of(tuning)[duel.trailer] >= duel.least_gap:
-        yield f"{duel.lead}, but more tuning of {duel.trailer} could close that gap"
-    test = duel.on_test_set()
-    if test and test.leader != duel.leader and not (test.is_chance or test.is_negligible):
-        yield f"{duel.lead}, but on the test set {duel.trailer} is the better"
+    is_comparable = pair.metric in (tuned_for, held_out_twin(pair.report, tuned_for))
+    if is_comparable and schema.doubts_of(tuning)[pair.trailer] >= pair.least_gap:
+        yield f"{pair.lead}, but more tuning of {pair.trailer} could close that gap"
+    test = pair.on_test_set()
+    if test and test.leader != pair.leader and not (test.is_chance or test.is_negligible):
+        yield f"{pair.lead}, but on the test set {pair.trailer} is the better"
 
 
-def _remarks(duel: _Duel, tuning: xr.Dataset) -> Iterator[str]:
+def _remarks(pair: _Pair, tuning: xr.Dataset) -> Iterator[str]:
     """What qualifies a win."""
-    if test := duel.on_test_set():
+    if test := pair.on_test_set():
         agrees = not (test.is_chance or test.is_negligible)
         yield "the test set agrees" if agrees else "the test set cannot tell them apart"
     trials = lookup.entry_positions(tuning)
-    won, lost = len(trials[duel.leader]), len(trials[duel.trailer])
+    won, lost = len(trials[pair.leader]), len(trials[pair.trailer])
     if won > lost:
-        yield f"but it had {won:,} trials to {duel.trailer}'s {lost:,}"
+        yield f"but it had {won:,} trials to {pair.trailer}'s {lost:,}"
     if any(
-        finding.entry == duel.leader and finding.kind == UNEQUAL_WORK for finding in duel.findings
+        finding.entry == pair.leader and finding.kind == UNEQUAL_WORK for finding in pair.findings
     ):
         yield "but it takes more than one gradient a step"
 
 
 def _basis(report: xr.Dataset, metric: str) -> Iterator[str]:
     """How many examples the metric was scored on, if it has any and the file says."""
-    name = str(choice.default_metrics(report)[0]) if metric == "steps_to_target" else metric
-    prefix = max(filter(name.startswith, _SETS), key=len)
+    name = choice.default_metric(report) if metric == "steps_to_target" else metric
+    prefix = max(filter(name.startswith, SETS), key=len)
     for sets in json.loads(report.attrs.get("examples", "[]")):
         scored, whole = sets[prefix]
         part = f"a sample of {scored:,} of the" if scored < whole else "all"
-        yield f"scored on {part} {counted(whole, f'{_SETS[prefix]} example')}"
+        yield f"scored on {part} {counted(whole, f'{SETS[prefix]} example')}"

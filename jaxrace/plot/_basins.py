@@ -12,6 +12,7 @@ from matplotlib.patches import Patch
 
 from jaxrace._results import lookup
 from jaxrace._results.coordinates import swept_arguments
+from jaxrace._values import listing
 from jaxrace.plot import _cells
 from jaxrace.plot._ruler import Ruler
 from jaxrace.plot._style import Canvas, Racer, varies
@@ -42,7 +43,7 @@ def field(data: xr.Dataset, problem: str | int | None, seed: int | None) -> Fiel
         raise ValueError("Basins need a function of two real coordinates.")
     sweeps = lookup.problem_sweeps(data)
     if problem is None and len(sweeps) > 1:
-        raise ValueError(f"Say which sweep over starts with `problem=`: {lookup.listing(sweeps)}.")
+        raise ValueError(f"Say which sweep over starts with `problem=`: {listing(sweeps)}.")
     name = next(iter(sweeps)) if problem is None else problem
     title = f"{name or data.attrs.get('problem', '')}"
     if name in sweeps and len(sweeps[name]) > 1:
@@ -74,7 +75,7 @@ def _swept_starts(data: xr.Dataset, swept: Sequence[str]) -> np.ndarray:
         return starts[:, ::-1] if varied[0] == "y" else starts
     raise ValueError(
         f"Basins need a sweep over `start` alone, or over `x` and `y`, as in {_HOW}. This one "
-        f"varies {lookup.listing(varied) or 'nothing'}."
+        f"varies {listing(varied) or 'nothing'}."
     )
 
 

@@ -12,7 +12,7 @@ from jaxrace.plot import _scales
 from jaxrace.plot._scales import Axis
 from jaxrace.plot._style import Canvas, Racer, divergence, subject, varies
 from jaxrace.stats import _choice as choice
-from jaxrace.stats._tables import curve_metric
+from jaxrace.stats._choice import curve_metric
 
 # How far above the start a curve may stretch a logarithmic axis.
 _HEADROOM = 1e3

@@ -12,6 +12,7 @@ from matplotlib.colors import LogNorm, Normalize, to_rgba
 from matplotlib.patches import Patch
 
 from jaxrace._results import lookup
+from jaxrace._values import listing
 from jaxrace.plot import _cells, _scales
 from jaxrace.plot._ruler import Ruler
 from jaxrace.plot._scores import Scores
@@ -73,7 +74,7 @@ def _pairs(scores: Scores, x: str | None, y: str | None, is_named: bool) -> dict
             pairs[entry] = pair
     lacking = [entry for entry in varied if entry not in pairs]
     if not pairs or (is_named and lacking):
-        sweeps = lookup.listing(varied[lacking[0]]) or "none"
+        sweeps = listing(varied[lacking[0]]) or "none"
         raise ValueError(
             f"A heat map needs an entry that sweeps both its hyperparameters, and {lacking[0]!r} "
             f"sweeps {sweeps}. For one hyperparameter, use `sensitivity`."

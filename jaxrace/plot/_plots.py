@@ -1,10 +1,11 @@
 """`result.plot`: the signatures and documentation of the pictures."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from jaxrace._results import lookup
 from jaxrace._results.landscape import Landscape
@@ -12,8 +13,12 @@ from jaxrace.plot import _window
 from jaxrace.stats._selection import ConfigChoice
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
     from jaxrace.plot._animation import RaceAnimation
     from jaxrace.plot._scene import Scene
+
+    Panels = Axes | Sequence[Axes] | np.ndarray
 
 
 class Plots:
@@ -46,8 +51,8 @@ class Plots:
         by: str | None = None,
         problem: str | int | None = None,
         panels: bool = False,
-        ax: Any = None,
-    ) -> Any:
+        ax: "Panels | None" = None,
+    ) -> "Axes | np.ndarray":
         """A metric against steps: the median over seeds, and a band between two quantiles.
 
         Args:
@@ -66,13 +71,13 @@ class Plots:
         *,
         seed: int | None = None,
         coordinates: tuple[int, int] = (0, 1),
-        bounds: Any = None,
+        bounds: ArrayLike | None = None,
         config: ConfigChoice = None,
         by: str | None = None,
         problem: str | int | None = None,
         panels: bool = False,
-        ax: Any = None,
-    ) -> Any:
+        ax: "Panels | None" = None,
+    ) -> "Axes | np.ndarray":
         """The way that each entry took across the loss's contours. Needs `keep="path"`.
 
         Args:
@@ -90,13 +95,13 @@ class Plots:
         *,
         seed: int | None = None,
         log: bool | None = None,
-        bounds: Any = None,
+        bounds: ArrayLike | None = None,
         config: ConfigChoice = None,
         by: str | None = None,
         problem: str | int | None = None,
         panels: bool = False,
-        ax: Any = None,
-    ) -> Any:
+        ax: "Panels | None" = None,
+    ) -> "Axes | np.ndarray":
         """The paths over the loss as a surface. Needs `keep="path"`, and `ax` to be 3-D.
 
         Args:
@@ -116,11 +121,11 @@ class Plots:
         fps: float = 20,
         seed: int | None = None,
         coordinates: tuple[int, int] = (0, 1),
-        bounds: Any = None,
+        bounds: ArrayLike | None = None,
         config: ConfigChoice = None,
         by: str | None = None,
         problem: str | int | None = None,
-        ax: Any = None,
+        ax: "Panels | None" = None,
     ) -> "RaceAnimation":
         """The paths in motion beside their loss curves. Needs `keep="path"`.
 
@@ -148,8 +153,8 @@ class Plots:
         config: Mapping[str, Any] | None = None,
         problem: str | int | None = None,
         panels: bool = False,
-        ax: Any = None,
-    ) -> Any:
+        ax: "Panels | None" = None,
+    ) -> "Axes | np.ndarray":
         """The score against one hyperparameter, with the others at their best for each value.
 
         Args:
@@ -173,8 +178,8 @@ class Plots:
         metric: str | None = None,
         config: Mapping[str, Any] | None = None,
         problem: str | int | None = None,
-        ax: Any = None,
-    ) -> Any:
+        ax: "Panels | None" = None,
+    ) -> "Axes | np.ndarray":
         """The score against two hyperparameters, in a panel for each entry that sweeps both.
 
         Args:
@@ -192,14 +197,14 @@ class Plots:
         self,
         entries: str | Iterable[str] | None = None,
         *,
-        minima: Any = None,
+        minima: ArrayLike | None = None,
         within: float | None = None,
         seed: int | None = None,
         config: ConfigChoice = None,
         by: str | None = None,
         problem: str | int | None = None,
-        ax: Any = None,
-    ) -> Any:
+        ax: "Panels | None" = None,
+    ) -> "Axes | np.ndarray":
         """Which minimum each start leads to, in a panel for each entry.
 
         It needs `sweep(problem_factory, start=axis(points))` and `keep="final"`. An entry's best
@@ -230,7 +235,7 @@ class Plots:
         by: str | None = None,
         problem: str | int | None = None,
         seed: int | None = None,
-        bounds: Any = None,
+        bounds: ArrayLike | None = None,
         coordinates: tuple[int, int] = (0, 1),
     ) -> "Scene":
         from jaxrace.plot import _scene, _style

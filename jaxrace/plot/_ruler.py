@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.scale import scale_factory
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 
-from jaxrace._results.display import cell
+from jaxrace._values import cell
 from jaxrace.plot._scales import label_short_log_axis
 
 _MOST_OWN_TICKS = 8

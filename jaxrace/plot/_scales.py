@@ -34,8 +34,7 @@ class Axis(NamedTuple):
             label_short_log_axis(ax.yaxis, self.bottom, self.top)
         elif self.scale == "linear":
             ax.ticklabel_format(axis="y", useOffset=False)
-        ax.grid(True, alpha=0.25)
-        ax.spines[["top", "right"]].set_visible(False)
+        light_frame(ax)
 
     def drawable(self, values: np.ndarray) -> np.ndarray:
         """`values` with none so large as to overflow as a pixel.
@@ -55,6 +54,11 @@ class Axis(NamedTuple):
         low, high = np.clip(curves[::2], self.bottom, self.top)
         where: Any = self.is_sound(curves[1])
         ax.fill_between(x, low, high, where=where, color=colour, alpha=0.18, linewidth=0)
+
+
+def light_frame(ax: Axes) -> None:
+    ax.grid(True, alpha=0.25)
+    ax.spines[["top", "right"]].set_visible(False)
 
 
 def spread(values: np.ndarray, band: Band, sign: int, axis: int) -> np.ndarray:

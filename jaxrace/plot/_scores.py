@@ -42,11 +42,11 @@ class Scores:
         self.positions = matching(data, {r.name: groups[r.name] for r in self.racers}, config or {})
 
         outcomes = choice.outcomes(data, metric)
-        self.metric = metric or str(choice.default_metrics(data)[0])
+        self.metric = metric or choice.default_metric(data)
         self.sign = choice.sign(data, self.metric)
         self.runs = outcomes.cost[0]
         self.cost = interquartile_mean(self.runs)
-        self.diverged = np.isposinf(self.cost) & (outcomes.diverged[0].mean(axis=-1) > 0.25)
+        self.diverged = np.isposinf(self.cost) & choice.too_often(outcomes.diverged[0])
         self.start = np.inf
         if "step" in data[self.metric].dims:
             first = self.sign * choice.per_run(data, self.metric, step=0)[0, 0]
@@ -64,7 +64,7 @@ class Scores:
         """Which of `positions` is the best in each cell that holds any, in the cells' order."""
         if np.bincount(cells).max() == 1:
             return np.argsort(cells)
-        order = np.lexsort((self.diverged[positions], self.cost[positions]))
+        order = choice.order(self.cost[positions], self.diverged[positions])
         return order[np.unique(cells[order], return_index=True)[1]]
 
     @property

@@ -16,7 +16,7 @@ from jaxrace.plot._scales import Axis
 from jaxrace.plot._scene import Scene, Tracks
 from jaxrace.plot._style import Racer
 from jaxrace.stats import _choice as choice
-from jaxrace.stats._tables import curve_metric
+from jaxrace.stats._choice import curve_metric
 
 
 class Plane:

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from jaxrace._results import coordinates, lookup
-from jaxrace._results.display import cell, counted
+from jaxrace._values import cell, counted
 from jaxrace.plot import _scales
 from jaxrace.plot._style import Canvas, Racer, racers, subject
 from jaxrace.stats import _choice as choice
@@ -26,7 +26,7 @@ class TuningPlots:
     def __init__(self, data: xr.Dataset, winners: list[int]) -> None:
         self._data, self._winners = data, winners
 
-    def tuning_curves(self, *, ax: Any = None) -> Axes:
+    def tuning_curves(self, *, ax: Axes | None = None) -> Axes:
         """The score to expect against the number of trials. See `stats.expected_best`."""
         curves, drawn = _sensitivity.expected_best(self._data), self._racers(settings=False)
         canvas = _canvas(ax, len(drawn))
@@ -42,7 +42,7 @@ class TuningPlots:
         title = f"{subject(self._data)}\nexpected score of the best trial so far"
         return canvas.finish(drawn, remarks, title=title, xlabel="trials", ylabel=self._metric)
 
-    def trials(self, argument: str = "learning_rate", *, ax: Any = None) -> Axes:
+    def trials(self, argument: str = "learning_rate", *, ax: Axes | None = None) -> Axes:
         """Every trial's score against one argument, with each entry's winner enlarged.
 
         Scores are on the seeds that all trials met. One that ended worse than it began is a cross
@@ -96,7 +96,7 @@ class ComparisonPlots(TuningPlots):
         super().__init__(tuning._data, tuning._winners)
         self._leaderboard, self._scores = leaderboard, scores
 
-    def leaderboard(self, metric: str | None = None, *, ax: Any = None) -> Axes:
+    def leaderboard(self, metric: str | None = None, *, ax: Axes | None = None) -> Axes:
         """Each entry's median and 95% interval, best on top, with every seed faintly behind.
 
         A cross at the edge is an entry that is off the scale, and a dot there has a perfect score.
@@ -156,7 +156,7 @@ class SuitePlots:
         self._drawn, self._scores = any_tuning._racers(settings=False), scores
 
     def profiles(
-        self, metric: str | None = None, *, max_ratio: float = 4.0, ax: Any = None
+        self, metric: str | None = None, *, max_ratio: float = 4.0, ax: Axes | None = None
     ) -> Axes:
         """Performance profiles, with each one's score. See `stats.performance_profile`."""
         scores = self._scores(metric)
@@ -187,8 +187,7 @@ class SuitePlots:
 
 def _canvas(ax: Any, count: int, size: tuple[float, float] = (6.6, 4.6)) -> Canvas:
     canvas = Canvas(ax, count, False, size)
-    canvas.axes[0].grid(True, alpha=0.25)
-    canvas.axes[0].spines[["top", "right"]].set_visible(False)
+    _scales.light_frame(canvas.axes[0])
     return canvas
 
 

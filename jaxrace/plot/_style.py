@@ -15,7 +15,7 @@ from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
 from jaxrace._results import coordinates
-from jaxrace._results.display import cell
+from jaxrace._values import cell
 from jaxrace.stats._selection import ConfigChoice, select
 
 # Six of Okabe and Ito's colours, then six more. None is very dark or very pale: under a dark style

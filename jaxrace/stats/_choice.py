@@ -28,7 +28,7 @@ class Outcomes(NamedTuple):
 
     def all_diverged(self) -> np.ndarray:
         """For each problem, whether every configuration lost over a quarter of its seeds."""
-        return (self.diverged.mean(axis=-1) > 0.25).all(axis=1)
+        return np.all(too_often(self.diverged), axis=1)
 
     def take(self, configs: Any = slice(None), seeds: slice = slice(None)) -> "Outcomes":
         part = np.s_[:, configs, seeds]
@@ -54,6 +54,18 @@ def default_metrics(data: xr.Dataset) -> np.ndarray:
     return np.where(np.isnan(per_run(data, "val_loss")).any(axis=(1, 2)), "loss", "val_loss")
 
 
+def default_metric(data: xr.Dataset) -> str:
+    """That of a single problem."""
+    return str(default_metrics(data)[0])
+
+
+def curve_metric(data: xr.Dataset, metric: str | None) -> str:
+    """The metric to show over steps for one problem: by default the one that ranks."""
+    if metric is None:
+        return default_metric(data)
+    return lookup.metric_name(data, metric, curve=True)
+
+
 def final_costs(data: xr.Dataset, metric: str | None) -> np.ndarray:
     """Each run's last value of a metric as a cost; NaN in problems that lack the metric."""
     if metric is not None:
@@ -67,6 +79,15 @@ def final_costs(data: xr.Dataset, metric: str | None) -> np.ndarray:
         cost = per_run(data, "loss")
     # A run that reached the target and then diverged has a finite steps_to_target.
     return np.where((per_run(data, "diverged_at") >= 0) & ~np.isnan(cost), np.inf, cost)
+
+
+def starting_costs(data: xr.Dataset, metric: str) -> np.ndarray:
+    """What each (config, seed) of one problem would cost had it learned nothing."""
+    if "step" not in data[metric].dims:
+        spent = data[metric].values
+        most = spent.max(where=np.isfinite(spent), initial=float(data["step"][-1]))
+        return np.full(spent.shape, most)
+    return sign(data, metric) * per_run(data, metric, 0)[0]
 
 
 def outcomes(data: xr.Dataset, metric: str | None) -> Outcomes:
@@ -90,6 +111,18 @@ def score(data: xr.Dataset, metric: str | None = None) -> xr.DataArray:
     template = data["diverged_at"].isel(seed=0, drop=True)
     name = metric or " or ".join(np.unique(default_metrics(data)))
     return template.copy(data=scores.reshape(template.shape)).rename(name)
+
+
+def order(
+    cost: np.ndarray, diverged: np.ndarray, tie_break: np.ndarray | None = None
+) -> np.ndarray:
+    """Positions along the last axis, best first, with ties settled as in `choose`."""
+    return np.lexsort([diverged, cost] if tie_break is None else [tie_break, diverged, cost])
+
+
+def too_often(failed: np.ndarray) -> np.ndarray:
+    """Whether more seeds, along the last axis, failed than an interquartile mean ignores."""
+    return failed.mean(axis=-1) > 0.25
 
 
 def choose(runs: Outcomes, allowed: np.ndarray | None = None) -> np.ndarray:

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._results import coordinates, lookup
-from jaxrace._results.values import is_number, label, to_python
+from jaxrace._values import is_number, label, listing, to_python
 from jaxrace.stats._choice import choose, outcomes
 from jaxrace.stats._robust import interquartile_mean
 
@@ -48,7 +48,7 @@ def select(
     if entries is not None:
         names = [entries] if isinstance(entries, str) else list(entries)
         if not names:
-            raise ValueError(f"Name at least one entry: {lookup.listing(groups)}.")
+            raise ValueError(f"Name at least one entry: {listing(groups)}.")
         groups = {name: groups[lookup.entry_name(data, name)] for name in names}
     if isinstance(config, Mapping):
         groups = matching(data, groups, config)
@@ -57,7 +57,7 @@ def select(
         positions = [lookup.position(data, "config", item) for item in labels]
         owners = {str(data["entry"].values[position]) for position in positions}
         if not owners or not owners <= set(groups):
-            raise ValueError(f"config={config!r} does not belong to {lookup.listing(groups)}.")
+            raise ValueError(f"config={config!r} does not belong to {listing(groups)}.")
         return positions
     runs = outcomes(data, metric)
     return [int(positions[choose(runs.take(positions))[0]]) for positions in groups.values()]
@@ -85,7 +85,7 @@ def matching(
             if not len(narrowed[entry]):
                 raise ValueError(
                     f"{entry!r} has no configuration with {argument}={value!r}. "
-                    f"Its values are {lookup.listing(values.unique())}."
+                    f"Its values are {listing(values.unique())}."
                 )
         groups = narrowed
     return groups

@@ -79,15 +79,6 @@ def near_best(
     return pd.DataFrame(rows, columns=columns).set_index(columns[:2])
 
 
-def starting_costs(data: xr.Dataset, metric: str) -> np.ndarray:
-    """What each (config, seed) of one problem would cost had it learned nothing."""
-    if "step" not in data[metric].dims:
-        spent = data[metric].values
-        most = spent.max(where=np.isfinite(spent), initial=float(data["step"][-1]))
-        return np.full(spent.shape, most)
-    return choice.sign(data, metric) * choice.per_run(data, metric, 0)[0]
-
-
 def shared_costs(
     data: xr.Dataset, metric: str | None, problem: str | int | None
 ) -> tuple[xr.Dataset, str, np.ndarray, np.ndarray]:
@@ -98,13 +89,13 @@ def shared_costs(
             f"study.tuning.data, not a {type(data).__name__}."
         )
     data = lookup.one_problem(reshape.as_of_last_step(data), problem)
-    metric = metric or data.attrs.get("metric") or str(choice.default_metrics(data)[0])
+    metric = metric or data.attrs.get("metric") or choice.default_metric(data)
     costs = choice.outcomes(data, metric).cost[0]
     shared = ~np.isnan(costs).any(axis=0)
     if not shared.any():
         raise ValueError("Not every trial ran to the end. Tune without cut_short=True.")
     shared[1:] &= not data.attrs.get("deterministic")
-    return data, metric, costs[:, shared], starting_costs(data, metric)[:, shared]
+    return data, metric, costs[:, shared], choice.starting_costs(data, metric)[:, shared]
 
 
 def _best_known(costs: np.ndarray) -> np.ndarray:

@@ -1,11 +1,11 @@
 """Statistics across problems, with intervals from resampling each problem's seeds."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from jaxrace._results import lookup
 from jaxrace.stats._intervals import FEWEST_SEEDS, Estimate, tail
@@ -16,7 +16,7 @@ _RESAMPLES = 2000
 _VALUES_AT_ONCE = 4_000_000
 
 
-def performance_profile(scores: Any) -> pd.DataFrame:
+def performance_profile(scores: ArrayLike) -> pd.DataFrame:
     """The share of the problems on which each entry is within a ratio of the best entry.
 
     There is a column for each entry, and a row for each ratio at which some share rises.
@@ -34,7 +34,7 @@ def performance_profile(scores: Any) -> pd.DataFrame:
 
 
 def profile_score(
-    scores: Any, *, max_ratio: float = 4.0, confidence: float = 0.95, seed: int = 0
+    scores: ArrayLike, *, max_ratio: float = 4.0, confidence: float = 0.95, seed: int = 0
 ) -> pd.DataFrame:
     """The mean height of each entry's performance profile between the ratios 1 and `max_ratio`.
 
@@ -52,7 +52,7 @@ def profile_score(
 
 
 def suite_iqm(
-    scores: Any, *, relative: bool = True, confidence: float = 0.95, seed: int = 0
+    scores: ArrayLike, *, relative: bool = True, confidence: float = 0.95, seed: int = 0
 ) -> pd.DataFrame:
     """The interquartile mean of each entry's runs on all problems. Rows are entries, best first.
 
@@ -77,7 +77,7 @@ def suite_iqm(
 
 
 def probability_of_improvement(
-    scores: Any, a: Any, b: Any, *, confidence: float = 0.95, seed: int = 0
+    scores: ArrayLike, a: Hashable, b: Hashable, *, confidence: float = 0.95, seed: int = 0
 ) -> Estimate:
     """The chance that a run of `a` beats an unrelated run of `b`, averaged over the problems.
 
@@ -102,7 +102,7 @@ def probability_of_improvement(
 def _bootstrap(
     statistic: Callable[[np.ndarray], np.ndarray],
     costs: np.ndarray,
-    scores: Any,
+    scores: ArrayLike,
     confidence: float,
     seed: int,
 ) -> np.ndarray:
@@ -140,11 +140,11 @@ def _divide(costs: np.ndarray, best: np.ndarray) -> np.ndarray:
     return np.where(np.isinf(costs), np.inf, ratios)
 
 
-def _is_higher_better(scores: Any) -> bool:
+def _is_higher_better(scores: ArrayLike) -> bool:
     return getattr(scores, "attrs", {}).get("better") == "higher"
 
 
-def _costs(scores: Any) -> tuple[pd.Index, np.ndarray]:
+def _costs(scores: ArrayLike) -> tuple[pd.Index, np.ndarray]:
     """The entries, and an (entry, problem, seed) array in which lower is better."""
     if not isinstance(scores, xr.DataArray) and np.ndim(scores) == 3:
         scores = xr.DataArray(scores, dims=("problem", "entry", "seed"))
@@ -160,7 +160,7 @@ def _costs(scores: Any) -> tuple[pd.Index, np.ndarray]:
     return entries, -costs if _is_higher_better(scores) else costs
 
 
-def _positive_costs(scores: Any) -> tuple[pd.Index, np.ndarray]:
+def _positive_costs(scores: ArrayLike) -> tuple[pd.Index, np.ndarray]:
     entries, costs = _costs(scores)
     if _is_higher_better(scores) or (costs < 0).any():
         raise ValueError(

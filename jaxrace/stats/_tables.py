@@ -40,10 +40,10 @@ def leaderboard(
     # Rows go problem by problem, best entry first. A problem that lacks the metric gets none.
     diverged = np.take_along_axis(runs.diverged.mean(axis=-1), config, axis=1)
     problems = np.flatnonzero(~np.isnan(runs.cost).any(axis=(1, 2)))
-    keys = [diverged, cost]
-    if runs.tie_break is not None:
-        keys.insert(0, interquartile_mean(np.take_along_axis(runs.tie_break, config[..., None], 1)))
-    entries = np.lexsort(keys)[problems].ravel()
+    tie_break = runs.tie_break
+    if tie_break is not None:
+        tie_break = interquartile_mean(np.take_along_axis(tie_break, config[..., None], 1))
+    entries = choice.order(cost, diverged, tie_break)[problems].ravel()
     problems = np.repeat(problems, len(groups))
     is_tied = (cost[problems] == cost[problems, entries, None]).sum(axis=1) > 1
     config, cost, note, diverged = (a[problems, entries] for a in (config, cost, note, diverged))
@@ -55,8 +55,7 @@ def leaderboard(
     else:
         columns = {metric: choice.sign(data, metric) * cost}
     columns["configurations"] = np.array([len(group) for group in groups.values()])[entries]
-    for swept in coordinates.swept_arguments(data).values():
-        columns |= {name: coordinates.argument_values(data, name, config) for name in swept}
+    columns |= coordinates.swept_values(data, config)
     columns["diverged"] = diverged
     if "steps_to_target" in data and metric != "steps_to_target":
         steps = choice.final_costs(data, "steps_to_target")[problems, config]
@@ -67,8 +66,8 @@ def leaderboard(
         if metric == "evaluations_to_target":
             columns[metric] = np.where(np.isnan(work) & np.isposinf(cost), np.nan, cost)
     # A score ignores a quarter of the seeds, and where more diverged that is plain to see.
-    went_wrong = (blown_up | runs.diverged)[problems, config].mean(axis=-1)
-    note = _with_note(note, (went_wrong > 0.25) & (diverged <= 0.25), _RAN_AWAY)
+    went_wrong = choice.too_often((blown_up | runs.diverged)[problems, config])
+    note = _with_note(note, went_wrong & (diverged <= 0.25), _RAN_AWAY)
     if "overflowed" in data:
         overflowed = choice.per_run(data, "overflowed")[problems, config]
         note = _with_note(note, overflowed.any(axis=-1), _OVERFLOWED)
@@ -128,7 +127,7 @@ def table(
 ) -> pd.DataFrame:
     """A metric at some steps for each entry of a result's Dataset. See `Result.table`."""
     data = lookup.one_problem(reshape.as_of_last_step(data), problem)
-    metric = curve_metric(data, metric)
+    metric = choice.curve_metric(data, metric)
     rows = _milestones(data["step"].values) if steps is None else lookup.step_positions(data, steps)
     configs = select(data, metric=by)
     values = data.variables[metric].isel(config=configs, step=rows).values
@@ -138,13 +137,6 @@ def table(
         index=data.indexes["step"][rows],
         columns=pd.Index(data["entry"].values[configs], name="entry"),
     )
-
-
-def curve_metric(data: xr.Dataset, metric: str | None) -> str:
-    """The metric to show over steps for one problem: by default the one that ranks."""
-    if metric is None:
-        return str(choice.default_metrics(data)[0])
-    return lookup.metric_name(data, metric, curve=True)
 
 
 def _milestones(recorded: np.ndarray) -> np.ndarray:

@@ -5,12 +5,13 @@ import numpy as np
 from jaxrace._result import Result
 from jaxrace._results.landscape import Landscape
 from jaxrace._results.outputs import build_dataset
-from jaxrace._results.space import Space
+from jaxrace._search.sweep import Sweep
 
 
 def swept(constants=None, **axes):
     """A grid. Lists of floats become arrays, as in a sweep; tuples stay tuples of objects."""
-    return Space(
+    return Sweep(
+        dict,
         tuple({k: v if isinstance(v, tuple) else np.asarray(v)} for k, v in axes.items()),
         constants or {},
     )
@@ -87,7 +88,7 @@ def descent(rates, *, seeds=3, steps=30, noise=0.1, lift=0.0, names=None, **argu
         loss = (params**2 * np.float32([1, 10])).sum(axis=-1) + np.float32(lift)
     params[~np.isfinite(loss)], loss[~np.isfinite(loss)] = np.nan, np.inf
     entries = {
-        name: swept(rate=rate) if np.ndim(rate) else Space()
+        name: swept(rate=rate) if np.ndim(rate) else swept()
         for name, rate in zip(names or map(str, rates), rates, strict=True)
     }
     return result(entries, loss, params=params, **{"source": Source(lift), **arguments})

@@ -11,11 +11,10 @@ import pytest
 from matplotlib.animation import PillowWriter
 from PIL import Image, ImageSequence
 from results.drawing import close_figures, draw, legend, line  # noqa: F401
-from results.made_up import descent, result
+from results.made_up import descent, result, swept
 
 import jaxrace
 from jaxrace import Problem, problems, race, sweep
-from jaxrace._results.space import Space
 from jaxrace.plot import _window
 
 NO_MINIMA = np.empty((0, 2))
@@ -85,7 +84,7 @@ def test_a_surface_needs_a_plane_and_axes_in_three_dimensions():
     with pytest.raises(ValueError, match='projection="3d"'):
         descent([0.02]).plot.surface(ax=plt.subplots()[1])
     with pytest.raises(ValueError, match="two real coordinates"):
-        result({"a": Space()}, np.ones((1, 1, 2)), params=np.ones((1, 1, 2, 3))).plot.surface()
+        result({"a": swept()}, np.ones((1, 1, 2)), params=np.ones((1, 1, 2, 3))).plot.surface()
 
 
 def test_a_gif_shows_what_matplotlib_would_draw(tmp_path):
@@ -124,7 +123,7 @@ def test_an_animation_plays_in_a_notebook_with_no_still_beside_it():
 def test_mistakes_are_explained_before_a_figure_opens():
     for kind in ("animate", "surface"):
         with pytest.raises(ValueError, match='keep="path"'):
-            getattr(result({"a": Space()}, np.ones((1, 1, 2))).plot, kind)()
+            getattr(result({"a": swept()}, np.ones((1, 1, 2))).plot, kind)()
     for name, value in {"frames": 0, "fps": 0, "ax": [1, 2]}.items():
         with pytest.raises(ValueError, match=name):
             descent([0.02]).plot.animate(**{name: value})

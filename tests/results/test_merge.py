@@ -14,8 +14,8 @@ from results.made_up import Source, result, swept
 
 import jaxrace
 from jaxrace import load, merge, problems, race, sweep
-from jaxrace._results import fingerprint
-from jaxrace._results.space import Space
+from jaxrace._results.comparable import entry_fingerprints
+from jaxrace._search.sweep import Sweep
 
 
 def outcome(name, arguments, seed):
@@ -26,7 +26,7 @@ def outcome(name, arguments, seed):
 
 def part(entries, seeds=(0,), steps=(0, 9), hashes=None, keep=None, start=500.0, **arguments):
     runs = [
-        (name, space.arguments(i)) for name, space in entries.items() for i in range(space.size)
+        (name, sweep.arguments(i)) for name, sweep in entries.items() for i in range(sweep.size)
     ]
     final = np.array([[outcome(*run, seed) for seed in seeds] for run in runs])
     loss = np.where(np.array(steps) == 0, start, final[..., None] + steps[-1] - np.array(steps))
@@ -35,7 +35,7 @@ def part(entries, seeds=(0,), steps=(0, 9), hashes=None, keep=None, start=500.0,
     attrs = {"problem": "bowl", "problem_digest": "p", "entry_digests": json.dumps(digests)}
     if factory := arguments.pop("factory", None):
         attrs["entry_fingerprints"] = {
-            k: fingerprint.of_entry(factory, v) for k, v in entries.items()
+            k: entry_fingerprints(factory, v) for k, v in entries.items()
         }
     arguments |= {keep: kept[keep]} if keep else {}
     attrs |= arguments.pop("attrs", {})
@@ -45,9 +45,9 @@ def part(entries, seeds=(0,), steps=(0, 9), hashes=None, keep=None, start=500.0,
 def assert_every_run_is_in_its_place(merged):
     data = merged.data
     expected = [
-        [outcome(name, merged._space(name).arguments(i), seed) for seed in data.seed.values]
+        [outcome(name, merged._sweep(name).arguments(i), seed) for seed in data.seed.values]
         for name in pd.unique(data.entry.values)
-        for i in range(merged._space(name).size)
+        for i in range(merged._sweep(name).size)
     ]
     np.testing.assert_array_equal(data.loss.values[..., -1], expected)
 
@@ -56,8 +56,8 @@ def test_pieces_of_a_race_merge_into_that_race():
     grid = {"a": swept(rate=[1.0, 2.0, 3.0], b1=[5, 7], constants={"eps": 0.5})}
     low = {"a": swept(rate=[1.0, 2.0], b1=[5, 7], constants={"eps": 0.5})}
     high = {"a": swept(rate=[3.0], b1=[7, 5], constants={"eps": 0.5})}
-    merged = merge(part(low, [2, 3]), part(high | {"b": Space()}, range(4)), part(low, [0, 1]))
-    whole = part(grid | {"b": Space()}, range(4))
+    merged = merge(part(low, [2, 3]), part(high | {"b": swept()}, range(4)), part(low, [0, 1]))
+    whole = part(grid | {"b": swept()}, range(4))
     xr.testing.assert_equal(merged.data, whole.data)
     xr.testing.assert_equal(merged.grid("a"), whole.grid("a"))
     pd.testing.assert_frame_equal(merged.leaderboard(), whole.leaderboard())
@@ -82,7 +82,7 @@ def test_any_grids_merge_into_their_union(grids):
 def test_samples_grow_and_still_multiply_with_a_grid():
     def sampled(count):
         points = {"p": np.arange(count)[::-1] % 3 / 2, "q": np.arange(count)[::-1] / 4}
-        return {"a": Space((points, {"flag": (False, True)}))}
+        return {"a": Sweep(dict, (points, {"flag": (False, True)}))}
 
     merged = merge(part(sampled(2)), part(sampled(5)))
     assert merged.grid().diverged_at.sizes == {"sample": 5, "flag": 2, "seed": 1}
@@ -101,7 +101,7 @@ def test_constants_that_differ_become_an_axis():
 
 
 def test_a_run_held_twice_counts_once_and_comes_from_the_first():
-    first, second = part({"a": Space()}, [0, 1]), part({"a": Space()}, [1, 2])
+    first, second = part({"a": swept()}, [0, 1]), part({"a": swept()}, [1, 2])
     second.data.loss.values[..., -1] = -1
     final = merge(first, second).data.loss.values[0, :, -1]
     assert final.tolist() == [*first.data.loss.values[0, :, -1], -1]
@@ -109,7 +109,7 @@ def test_a_run_held_twice_counts_once_and_comes_from_the_first():
 
 def test_missing_runs_are_named():
     with pytest.raises(ValueError, match=r"2 runs missing: 'b' lacks seeds 1, 2\."):
-        merge(part({"a": Space()}, range(3)), part({"b": Space()}))
+        merge(part({"a": swept()}, range(3)), part({"b": swept()}))
     with pytest.raises(ValueError, match="lacks seeds 1 in 1 configuration, such as rate=3"):
         merge(part({"a": swept(rate=[1.0, 2])}, [0, 1]), part({"a": swept(rate=[3.0])}))
 
@@ -143,7 +143,7 @@ def test_several_problems_must_be_the_same_ones():
     def starts(noise, entry):
         digests = {"problem_digest": "p", "entry_digests": "{}"}
         loss = np.arange(4.0).reshape(2, 1, 1, 2) + ord(entry)
-        return result({entry: Space()}, loss, problems={"": swept(noise=noise)}, attrs=digests)
+        return result({entry: swept()}, loss, problems={"": swept(noise=noise)}, attrs=digests)
 
     merged = merge(starts([0.1, 0.2], "a"), starts([0.1, 0.2], "b"))
     assert merged.table(1, problem=1).loc[1].to_dict() == {"a": 100, "b": 101}
@@ -152,9 +152,9 @@ def test_several_problems_must_be_the_same_ones():
 
 
 def test_a_problem_that_cannot_be_checked_is_merged_with_a_warning():
-    unhashed = part({"a": Space()}, [1], attrs={"problem_digest": None})
+    unhashed = part({"a": swept()}, [1], attrs={"problem_digest": None})
     with pytest.warns(UserWarning, match="share one problem"):
-        merged = merge(part({"a": Space()}), unhashed)
+        merged = merge(part({"a": swept()}), unhashed)
     assert "problem_digest" not in merged.data.attrs
 
 
@@ -175,10 +175,10 @@ def test_problems_with_a_callback_are_compared_by_their_code():
 
 @pytest.mark.parametrize("digest", ["q", None])
 def test_a_sample_of_the_first_release_does_not_merge_with_a_whole_set(digest):
-    old = part({"a": Space()}, attrs={"jaxrace": "0.1.0"})
+    old = part({"a": swept()}, attrs={"jaxrace": "0.1.0"})
     whole = {"jaxrace": "0.2.0", "examples": [{"": [900, 900]}], "problem_digest": digest}
     with pytest.raises(ValueError, match="may have scored a sample"):
-        merge(old, part({"b": Space()}, attrs=whole))
+        merge(old, part({"b": swept()}, attrs=whole))
 
 
 def test_a_file_of_the_first_release_merges_with_its_like():
@@ -205,7 +205,7 @@ def test_groups_in_another_order_are_not_taken_on_trust():
 
 def test_overflows_and_work_up_to_the_target_are_filled_in():
     def reaching(name, **arrays):
-        return part({name: Space()}, steps_to_target=[[3.0]], attrs={"target": 1.0}, **arrays)
+        return part({name: swept()}, steps_to_target=[[3.0]], attrs={"target": 1.0}, **arrays)
 
     search = reaching("b", gradient_evaluations=[[40.0]], evaluations_to_target=[[7.0]])
     old = reaching("d", gradient_evaluations=[[40.0]])
@@ -217,7 +217,7 @@ def test_overflows_and_work_up_to_the_target_are_filled_in():
 
 def test_ints_and_floats_keep_their_types():
     merged = merge(part({"a": swept(p=[0.5, 2.0])}), part({"a": swept(p=[1, 0])}))
-    assert repr(merged._space("a").values("p")) == "(0, 0.5, 1, 2.0)"
+    assert repr(merged._sweep("a").values("p")) == "(0, 0.5, 1, 2.0)"
     assert_every_run_is_in_its_place(merged)
 
 
@@ -238,7 +238,7 @@ def test_a_list_of_configurations_is_a_grid_again_once_it_is_full():
 
 
 def test_part_of_a_result_brings_only_its_own_runs():
-    whole = part({"a": swept(p=[1.0, 2.0, 3.0]), "b": Space()})
+    whole = part({"a": swept(p=[1.0, 2.0, 3.0]), "b": swept()})
     merged = merge(jaxrace.Result(whole.data.isel(config=[0, 2])), part({"a": swept(p=[5.0])}))
     assert merged.data.p.values.tolist() == [1, 3, 5]
     assert_every_run_is_in_its_place(merged)
@@ -263,8 +263,8 @@ def test_schedules_are_matched_by_their_hashes_and_live_ones_survive(tmp_path):
     ],
 )
 def test_the_merged_result_has_what_all_have(kept, common):
-    dense = part({"a": Space()}, steps=range(10), keep=kept[0])
-    sparse = part({"b": Space()}, steps=(0, 4, 9), keep=kept[1], gradient_evaluations=[[30.0]])
+    dense = part({"a": swept()}, steps=range(10), keep=kept[0])
+    sparse = part({"b": swept()}, steps=(0, 4, 9), keep=kept[1], gradient_evaluations=[[30.0]])
     merged = merge(dense, sparse)
     assert (merged.data.step.values.tolist(), merged.data.keep) == ([0, 4, 9], common)
     xr.testing.assert_equal(merged.data.loss[0], dense.data.loss[0].sel(step=[0, 4, 9]))
@@ -275,7 +275,7 @@ def test_the_merged_result_has_what_all_have(kept, common):
 
 def test_targets_seen_only_at_different_recorded_steps_are_refused():
     def reaching(name, steps, at):
-        return part({name: Space()}, steps=steps, steps_to_target=[[at]], attrs={"target": 1.0})
+        return part({name: swept()}, steps=steps, steps_to_target=[[at]], attrs={"target": 1.0})
 
     merged = merge(reaching("a", range(10), 3.0), reaching("b", (0, 4, 9), 5.0))
     assert merged.data.steps_to_target.values.tolist() == [[3], [5]]

@@ -6,8 +6,7 @@ from matplotlib.contour import ContourSet
 from results.drawing import close_figures, draw, legend, line  # noqa: F401
 from results.made_up import Source, descent, result, swept
 
-from jaxrace._result import load
-from jaxrace._results.space import Space
+from jaxrace import load
 
 both = pytest.mark.parametrize("kind", ["curves", "paths"])
 
@@ -76,7 +75,7 @@ def test_a_race_in_which_everything_diverged(kind):
 
 def test_a_curve_that_leaves_the_picture_is_marked_where_it_does():
     loss = np.array([[[1, 0.1, 0.01]], [[1, 1e10, 1e20]]])
-    ax = draw(result({"a": Space(), "b": Space()}, loss), "curves")
+    ax = draw(result({"a": swept(), "b": swept()}, loss), "curves")
     top = ax.get_ylim()[1]
     np.testing.assert_allclose(ax.lines[-1].get_xydata(), [[np.log10(top) / 10, top]])
 
@@ -84,7 +83,7 @@ def test_a_curve_that_leaves_the_picture_is_marked_where_it_does():
 def test_seeds_that_diverged_are_counted_and_widen_the_band():
     loss = np.tile(np.geomspace(10, 0.1, 6), (1, 5, 1))
     loss[0, 0, 2:] = loss[0, 1, 4:] = np.inf
-    ax = draw(result({"a": Space()}, loss), "curves")
+    ax = draw(result({"a": swept()}, loss), "curves")
     assert legend(ax) == ["a\n2 of 5 seeds diverged from step 2"]
     assert ax.collections[0].get_paths()[0].vertices[:, 1].max() == ax.get_ylim()[1]
 
@@ -103,7 +102,7 @@ def test_seeds_that_diverged_are_counted_and_widen_the_band():
     ],
 )
 def test_every_kind_of_loss_ends_in_view(curve, scale):
-    ax = draw(result({"a": Space()}, np.array([[curve]], float)), "curves")
+    ax = draw(result({"a": swept()}, np.array([[curve]], float)), "curves")
     bottom, top = ax.get_ylim()
     assert bottom < curve[0] < top
     assert bottom < curve[-1] < top
@@ -113,7 +112,7 @@ def test_every_kind_of_loss_ends_in_view(curve, scale):
 def test_a_metric_for_which_higher_is_better():
     loss = np.array([[[3, 2, 1.0]] * 2, [[3, 2, 1.0], [3, np.inf, np.inf]]])
     accuracy = np.where(np.isinf(loss), -np.inf, 1 - loss / 4)
-    entries, metrics = {"a": Space(), "b": Space()}, {"accuracy": accuracy}
+    entries, metrics = {"a": swept(), "b": swept()}, {"accuracy": accuracy}
     race = result(entries, loss, metrics=metrics, better={"accuracy": "higher"})
     ax = draw(race, "curves", metric="accuracy")
     assert line(ax, "a").get_ydata().tolist() == [0.25, 0.5, 0.75]
@@ -122,7 +121,7 @@ def test_a_metric_for_which_higher_is_better():
 
 def test_a_metric_with_no_direction_may_rise_far_and_stay_in_view():
     metrics, better = {"norm": [[[1e-3, 1, 1e4]]]}, {"norm": None}
-    race = result({"a": Space()}, np.ones((1, 1, 3)), metrics=metrics, better=better)
+    race = result({"a": swept()}, np.ones((1, 1, 3)), metrics=metrics, better=better)
     ax = draw(race, "curves", metric="norm")
     assert (legend(ax), ax.get_ylim()[1] > 1e4) == (["a"], True)
 
@@ -179,15 +178,15 @@ def test_a_legend_stays_on_our_page_and_small_on_the_users_axes():
 
 
 def test_the_title_names_the_problem():
-    problems = {"bowl": swept(start=[[1.0, 2.0], [3.0, 4.5]], mode=(None, 0.5)), "other": Space()}
-    race = result({"a": Space()}, np.ones((5, 1, 1, 2)), problems=problems)
+    problems = {"bowl": swept(start=[[1.0, 2.0], [3.0, 4.5]], mode=(None, 0.5)), "other": swept()}
+    race = result({"a": swept()}, np.ones((5, 1, 1, 2)), problems=problems)
     assert race.plot.curves(problem="bowl[2]").get_title() == "bowl (start=[3, 4.5], mode=None)"
     assert race.plot.curves(problem="other").get_title() == "other"
 
 
 def test_paths_in_other_than_two_real_dimensions():
     def race(params):
-        return result({"a": Space()}, np.ones((1, 1, 2)), params=[[params]], source=Source())
+        return result({"a": swept()}, np.ones((1, 1, 2)), params=[[params]], source=Source())
 
     ax = draw(race([[1.0, 2, 3], [4, 5, 6]]), "paths", coordinates=(2, 0))
     assert line(ax, "a").get_xydata().tolist() == [[3, 1], [6, 4]]
@@ -200,7 +199,7 @@ def test_paths_in_other_than_two_real_dimensions():
 
 def test_mistakes_are_explained_before_a_figure_opens():
     with pytest.raises(ValueError, match='keep="path"'):
-        result({"a": Space()}, np.ones((1, 1, 2))).plot.paths()
+        result({"a": swept()}, np.ones((1, 1, 2))).plot.paths()
     with pytest.raises(ValueError, match="from 0 to 1"):
         descent([0.01]).plot.paths(coordinates=(0, 2))
     with pytest.raises(ValueError, match="two quantiles"):

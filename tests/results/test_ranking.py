@@ -6,7 +6,6 @@ from scipy.stats import trim_mean
 
 import jaxrace
 from jaxrace import stats
-from jaxrace._results.space import Space
 
 INF = np.inf
 
@@ -24,7 +23,7 @@ def replicates(final):
 @pytest.mark.parametrize("seeds", [2, 3, 5, 8])
 def test_leaderboard_agrees_with_plain_loops(seeds):
     final = np.random.default_rng(seeds).random((8, seeds))
-    race = ending_in({"a": rates(4), "b": Space(), "c": rates(3)}, final)
+    race = ending_in({"a": rates(4), "b": swept(), "c": rates(3)}, final)
     board = race.leaderboard()
 
     def best(runs):
@@ -86,7 +85,7 @@ def test_one_seed(deterministic, note):
 
 def test_divergence_never_wins():
     final = [[0, 0, INF, INF], [5, 5, 5, INF], [INF] * 4, [0, 0, INF, INF], [9] * 4]
-    race = ending_in({"mixed": rates(2), "lost": rates(2), "slow": Space()}, final)
+    race = ending_in({"mixed": rates(2), "lost": rates(2), "slow": swept()}, final)
     assert race.best("mixed") == {"rate": 2}
     with pytest.raises(ValueError, match="Every configuration of 'lost' diverged"):
         race.best("lost")
@@ -104,7 +103,7 @@ def test_ties_go_to_the_more_stable_then_to_the_lower_loss():
 @pytest.fixture
 def validated():
     return ending_in(
-        {"a": rates(4), "b": Space()},
+        {"a": rates(4), "b": swept()},
         [[1], [2], [3], [INF], [0.5]],
         metrics={
             "val_loss": curve_to([[2], [1], [3], [INF], [1.5]]),
@@ -147,7 +146,7 @@ def test_steps_to_target():
 
 
 def test_unequal_work_is_shown_or_marked():
-    entries = {"line search": Space(), "opaque": Space()}
+    entries = {"line search": swept(), "opaque": swept()}
     work = [[30.0, 50.0], [np.nan, np.nan]]
     board = ending_in(entries, [[1, 1], [2, 2]], gradient_evaluations=work).leaderboard()
     assert board.gradient_evaluations["line search"] == 40
@@ -155,7 +154,7 @@ def test_unequal_work_is_shown_or_marked():
 
 
 def test_work_is_counted_on_the_runs_that_finished():
-    entries, final = {"shaky": Space(), "lost": Space()}, [[1, 1, 1, INF], [INF] * 4]
+    entries, final = {"shaky": swept(), "lost": swept()}, [[1, 1, 1, INF], [INF] * 4]
     race = ending_in(entries, final, gradient_evaluations=[[30, 40, 50, INF], [INF] * 4])
     assert race.leaderboard().gradient_evaluations.tolist() == [40, INF]
     assert repr(race).splitlines()[-1].split() == ["lost", "inf", "1", "100%"]
@@ -163,7 +162,7 @@ def test_work_is_counted_on_the_runs_that_finished():
 
 def test_reaching_the_target_and_then_diverging_never_wins():
     race = ending_in(
-        {"reckless": Space(), "steady": Space()}, [[INF], [1]], steps_to_target=[[2.0], [90]]
+        {"reckless": swept(), "steady": swept()}, [[INF], [1]], steps_to_target=[[2.0], [90]]
     )
     board = race.leaderboard("steps_to_target")
     assert list(board.steps_to_target.items()) == [("steady", 90), ("reckless", INF)]
@@ -190,7 +189,7 @@ def test_problems_are_ranked_one_by_one():
     final = np.random.default_rng(1).random((5, 7, 6))
     final[final > 0.8] = INF
     entries = {"a": rates(3), "b": rates(4)}
-    race = ending_in(entries, final, problems={name: Space() for name in "vwxyz"})
+    race = ending_in(entries, final, problems={name: swept() for name in "vwxyz"})
     for name, runs in zip("vwxyz", final, strict=True):
         alone = ending_in(entries, runs).leaderboard()
         pd.testing.assert_frame_equal(race.leaderboard().loc[name], alone)
@@ -203,7 +202,7 @@ def test_a_suite_in_which_only_some_problems_validate():
     race = ending_in(
         {"a": rates(2)},
         [[[1], [2]], [[1], [2]]],
-        problems={"function": Space(), "model": Space()},
+        problems={"function": swept(), "model": swept()},
         metrics={"val_loss": np.stack([np.full((2, 1, 2), np.nan), curve_to([[4], [3]])])},
     )
     assert race.best(problem="function") == {"rate": 1}
@@ -218,7 +217,7 @@ def test_a_suite_in_which_only_some_problems_validate():
 def test_table():
     loss = np.random.default_rng(0).random((3, 8, 401))
     loss[1] /= 10
-    race = result({"z": rates(2), "a": Space()}, loss)
+    race = result({"z": rates(2), "a": swept()}, loss)
     steps = [0, 1, 5, 25, 100, 200, 400]
     assert race.table().index.tolist() == steps
     assert race.table().columns.tolist() == ["z", "a"]
@@ -235,20 +234,20 @@ RAN_AWAY = "ended far above its start"
 def test_a_runaway_is_noted_whatever_is_added_to_the_loss(constant, others):
     factors = {"wild": 1.2, **others}
     loss = 12 * np.array(list(factors.values()))[:, None, None] ** np.arange(41.0) + constant
-    board = result(dict.fromkeys(factors, Space()), loss).leaderboard()
+    board = result(dict.fromkeys(factors, swept()), loss).leaderboard()
     assert board.note.to_dict() == {"wild": RAN_AWAY, **dict.fromkeys(others, "")}
 
 
 @pytest.mark.parametrize("start", [5.0, 0.0, -5.0])
 def test_a_runaway_is_noted_from_its_first_and_last_loss(start):
-    race = result({"wild": Space(), "still": Space()}, [[[start, 4e33]], [[start, start + 0.01]]])
+    race = result({"wild": swept(), "still": swept()}, [[[start, 4e33]], [[start, start + 0.01]]])
     assert race.leaderboard().note.to_dict() == {"wild": RAN_AWAY, "still": ""}
 
 
 @pytest.mark.parametrize("constant", [0, 1000])
 def test_noise_round_the_minimum_is_no_runaway(constant):
     loss = 0.01 * np.random.default_rng(0).chisquare(2, (1, 8, 101)) * (np.arange(101) > 0)
-    assert result({"a": Space()}, loss + constant).leaderboard().note["a"] == ""
+    assert result({"a": swept()}, loss + constant).leaderboard().note["a"] == ""
 
 
 def test_a_real_runaway_is_noted():
@@ -260,7 +259,7 @@ def test_a_real_runaway_is_noted():
 def test_a_perfect_score_wins():
     psnr = curve_to([[30, 30], [INF, INF], [40, 40], [-INF, -INF]], start=5.0)
     race = ending_in(
-        {"exact": rates(2), "near": Space(), "lost": Space()},
+        {"exact": rates(2), "near": swept(), "lost": swept()},
         [[1, 1], [0, 0], [0.1, 0.1], [INF, INF]],
         metrics={"psnr": psnr},
         better={"psnr": "higher"},
@@ -280,7 +279,7 @@ def test_the_best_of_perfect_trials_is_perfect():
 
 
 def test_equal_arrivals_are_a_tie_in_the_order_of_the_loss():
-    entries = dict.fromkeys(["slow", "fast", "first", "never", "nor"], Space())
+    entries = dict.fromkeys(["slow", "fast", "first", "never", "nor"], swept())
     arrivals = [[100.0], [100], [50], [INF], [INF]]
     race = ending_in(entries, [[0.9], [0.1], [0.5], [3], [2]], steps_to_target=arrivals)
     board = race.leaderboard("steps_to_target")
@@ -290,9 +289,9 @@ def test_equal_arrivals_are_a_tie_in_the_order_of_the_loss():
 
 def test_no_work_is_charged_after_arrival():
     race = ending_in(
-        dict.fromkeys(["opaque", "search", "plain"], Space()),
+        dict.fromkeys(["opaque", "search", "plain"], swept()),
         np.ones((2, 3, 2)),
-        problems={"p": Space(), "q": Space()},
+        problems={"p": swept(), "q": swept()},
         steps_to_target=[[[1.0, 1], [10, INF], [60, 60]]] * 2,
         gradient_evaluations=[[[np.nan] * 2, [9000, 500], [100, 100]]] * 2,
         evaluations_to_target=[[[np.nan] * 2, [42, INF], [60, 60]]] * 2,
@@ -305,14 +304,14 @@ def test_no_work_is_charged_after_arrival():
 
 
 def test_an_overflow_is_noted():
-    entries, final = {"frozen": Space(), "sound": Space()}, [[100, 100], [1, 1]]
+    entries, final = {"frozen": swept(), "sound": swept()}, [[100, 100], [1, 1]]
     race = ending_in(entries, final, overflowed=[[True, False], [False, False]])
     assert race.leaderboard().note.tolist() == ["", "overflowed, so it may be frozen"]
     assert "overflowed" not in ending_in(entries, final, overflowed=np.zeros((2, 2), bool)).data
 
 
 def test_earlier_steps_rank_as_a_shorter_race_would():
-    entries = {"bold": Space(), "slow": Space()}
+    entries = {"bold": swept(), "slow": swept()}
     loss = np.array([[[9, 1, INF]], [[9, 5, 2]]])
     whole = result(entries, loss, steps_to_target=[[INF], [2]], attrs={"steps": 2})
     short = result(entries, loss[..., :2], steps_to_target=[[INF], [INF]], attrs={"steps": 1})

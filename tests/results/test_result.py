@@ -6,7 +6,7 @@ import pytest
 from results.made_up import Source, ending_in, result, swept
 
 from jaxrace._result import Result
-from jaxrace._results.space import Space
+from jaxrace._search.sweep import Sweep
 
 INF = np.inf
 
@@ -16,19 +16,19 @@ def test_best_gives_python_values_and_the_users_own_objects():
         return step
 
     constants = {"decay": np.float32(0.5), "eps": jnp.asarray(0.25), "schedule": schedule}
-    space = swept(constants, rate=[0.1, 0.2], width=[3, 4], flag=(np.True_, False), m=(1, None))
+    sweep = swept(constants, rate=[0.1, 0.2], width=[3, 4], flag=(np.True_, False), m=(1, None))
     final = np.ones((2, 2, 2, 2))
     final[1, 0, 0, 1] = 0
-    best = ending_in({"a": space}, final.reshape(16, 1)).best()
+    best = ending_in({"a": sweep}, final.reshape(16, 1)).best()
     expected = {"rate": 0.2, "width": 3, "flag": True, "m": None, "decay": 0.5, "eps": 0.25}
     assert best == {**expected, "schedule": schedule}
     assert [type(best[name]) for name in expected] == [type(v) for v in expected.values()]
 
 
 def test_grid_selects_by_the_values_given():
-    space = swept({"eps": 1e-8}, rate=[0.3, 0.1], momentum=(None, 0.9), flag=(False, True))
+    sweep = swept({"eps": 1e-8}, rate=[0.3, 0.1], momentum=(None, 0.9), flag=(False, True))
     loss = np.random.default_rng(0).random((2, 9, 3, 4))
-    race = result({"other": Space(), "a": space}, loss, problems={"p": Space(), "q": Space()})
+    race = result({"other": swept(), "a": sweep}, loss, problems={"p": swept(), "q": swept()})
     grid = race.grid("a")
     assert grid.loss.dims == ("problem", "rate", "momentum", "flag", "seed", "step")
     chosen = grid.sel(rate=0.1, momentum=None, flag=True)
@@ -39,14 +39,14 @@ def test_grid_selects_by_the_values_given():
 
 def test_sampled_arguments_share_a_dimension():
     sample = {"rate": np.array([0.3, 0.1, 0.2]), "b1": np.array([0.5, 0.6, 0.7])}
-    space = Space((sample, {"betas": ((0.9, 0.99), (0.8, 0.9))}))
-    grid = ending_in({"a": space}, np.arange(6.0)[:, None]).grid()
+    sweep = Sweep(dict, (sample, {"betas": ((0.9, 0.99), (0.8, 0.9))}))
+    grid = ending_in({"a": sweep}, np.arange(6.0)[:, None]).grid()
     assert grid.b1.dims == grid.rate.dims == ("sample",)
     assert grid.loss.sel(betas="(0.8, 0.9)", seed=0, step=1).values.tolist() == [1, 3, 5]
 
 
 def test_a_result_of_some_configurations_still_knows_their_arguments():
-    race = ending_in({"a": Space(), "b": swept(k=[1, 2], r=[0.1, 0.2])}, np.arange(5.0)[:, None])
+    race = ending_in({"a": swept(), "b": swept(k=[1, 2], r=[0.1, 0.2])}, np.arange(5.0)[:, None])
     part = Result(race.data.sel(config=[3, 4]))
     assert part.best() == {"k": 2, "r": 0.1}
     with pytest.raises(ValueError, match="fill no grid"):
@@ -56,7 +56,7 @@ def test_a_result_of_some_configurations_still_knows_their_arguments():
 def test_to_dataframe():
     loss = np.random.default_rng(0).random((2, 3, 2, 4))
     race = result(
-        {"a": swept(rate=[0.1, 0.2]), "b": Space()},
+        {"a": swept(rate=[0.1, 0.2]), "b": swept()},
         loss,
         problems={"": swept(start=[[1.0, 2.0], [3.0, 4.0]])},
         params=np.ones((*loss.shape, 2)),
@@ -74,7 +74,7 @@ def test_to_dataframe():
 
 def two_entries(**arguments):
     final = [[2, 2, 2, 2], [1, 1, 1, INF], [3, 3, 3, 3]]
-    entries = {"Adam": swept(rate=[0.1, 0.2]), "SGD": Space()}
+    entries = {"Adam": swept(rate=[0.1, 0.2]), "SGD": swept()}
     return ending_in(entries, final, seeds=np.array([7, 5, 9, 11]), **arguments)
 
 
@@ -126,7 +126,7 @@ def test_text_repr():
 
 def test_the_repr_of_many_problems_is_short():
     problems = {"": swept(noise=np.arange(1000.0))}
-    lines = repr(ending_in({"a": Space()}, np.ones((1000, 1, 1)), problems=problems)).splitlines()
+    lines = repr(ending_in({"a": swept()}, np.ones((1000, 1, 1)), problems=problems)).splitlines()
     assert len(lines) < 10
     assert "996 more problems" in lines[-1]
 
@@ -158,6 +158,6 @@ def test_html_keeps_users_text_as_text():
     ],
 )
 def test_a_sample_or_half_precision_is_mentioned(attrs, said):
-    race = ending_in({"a": Space()}, [[1]], attrs=attrs)
+    race = ending_in({"a": swept()}, [[1]], attrs=attrs)
     assert len(repr(race).splitlines()) == 4 + bool(said)
     assert not said or (said in repr(race) and said in race._repr_html_())

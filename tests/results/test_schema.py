@@ -9,8 +9,9 @@ import optax
 import pytest
 from results.made_up import ending_in, result, swept
 
-from jaxrace._results.space import Space, check_names
-from jaxrace._results.values import label
+from jaxrace._results.space import check_names
+from jaxrace._search.sweep import Sweep
+from jaxrace._values import label
 
 NAN = np.nan
 
@@ -18,9 +19,9 @@ NAN = np.nan
 def test_configurations_are_each_entrys_product_in_turn():
     sample = {"b1": np.array([0.8, 0.9]), "eps": np.array([1e-8, 1e-6])}
     entries = {
-        "plain": Space(),
+        "plain": swept(),
         "grid": swept({"eps": 1e-3}, rate=[0.1, 0.3], width=[1, 2, 3]),
-        "sample": Space((sample, {"rate": np.array([0.5, 0.7])})),
+        "sample": Sweep(dict, (sample, {"rate": np.array([0.5, 0.7])})),
     }
     data = ending_in(entries, np.ones((11, 2))).data
 
@@ -76,16 +77,16 @@ def test_labels(make, expected):
 
 def test_a_random_key_is_an_object_like_any_other():
     key = jax.random.key(0)
-    assert ending_in({"a": Space((), {"key": key})}, [[1.0]]).best()["key"] is key
+    assert ending_in({"a": Sweep(dict, (), {"key": key})}, [[1.0]]).best()["key"] is key
 
 
 def test_problem_labels():
     starts = np.arange(6.0).reshape(3, 2)
 
     def data(problems, count):
-        return ending_in({"a": Space()}, np.ones((count, 1, 1)), problems=problems).data
+        return ending_in({"a": swept()}, np.ones((count, 1, 1)), problems=problems).data
 
-    assert data({"x": Space(), "y": Space()}, 2).problem.values.tolist() == ["x", "y"]
+    assert data({"x": swept(), "y": swept()}, 2).problem.values.tolist() == ["x", "y"]
 
     bare = data({"": swept({"data": np.ones(5)}, start=starts, noise=[0.0, 0.5])}, 6)
     assert bare.problem.values.tolist() == list(range(6))
@@ -93,7 +94,9 @@ def test_problem_labels():
     np.testing.assert_array_equal(bare.start, np.repeat(starts, 2, axis=0))
     assert "data" not in bare.coords
 
-    mixed = data({"x": swept(start=starts), "y": Space((), {"start": (7, 8.0)}), "z": Space()}, 5)
+    mixed = data(
+        {"x": swept(start=starts), "y": Sweep(dict, (), {"start": (7, 8.0)}), "z": swept()}, 5
+    )
     assert mixed.problem.values.tolist() == ["x[0]", "x[1]", "x[2]", "y", "z"]
     assert mixed.problem_name.values.tolist() == list("xxxyz")
     np.testing.assert_array_equal(mixed.start, [*starts, [7, 8], [NAN, NAN]])
@@ -103,17 +106,17 @@ def test_problem_labels():
     ("entries", "problems", "metrics", "message"),
     [
         ({"A": swept(step=[1.0])}, None, [], "'step' of entry 'A'.*dimension.*lambda my_step"),
-        ({"A": Space((), {"seed": 1})}, None, [], "'seed' of entry 'A'.*dimension"),
+        ({"A": Sweep(dict, (), {"seed": 1})}, None, [], "'seed' of entry 'A'.*dimension"),
         ({"A": swept(entry=[1.0])}, None, [], "'entry' of entry 'A'.*variable"),
         ({"A": swept(loss=[1.0])}, None, ["loss"], "'loss' of entry 'A'.*the metric 'loss'"),
         ({"A": swept(k=[1])}, {"P": swept(k=[1])}, [], "entry 'A'.*'k' of problem 'P'"),
-        ({"A": Space()}, {"": swept(seed=[1])}, [], "'seed' of the problem.*dimension"),
-        ({"A": Space()}, None, ["params"], "metric 'params'.*Rename the metric"),
+        ({"A": swept()}, {"": swept(seed=[1])}, [], "'seed' of the problem.*dimension"),
+        ({"A": swept()}, None, ["params"], "metric 'params'.*Rename the metric"),
         ({"A": swept(k=[1], k_label=[1])}, None, [], "'k_label' of entry 'A'.*describing"),
-        ({1: Space()}, None, [], "1 cannot be the name of an entry"),
-        ({"": Space()}, None, [], "non-empty"),
-        ({"a\0b": Space()}, None, [], "null"),
-        ({"A": Space()}, {"": Space(), "P": Space()}, [], "name of a problem"),
+        ({1: swept()}, None, [], "1 cannot be the name of an entry"),
+        ({"": swept()}, None, [], "non-empty"),
+        ({"a\0b": swept()}, None, [], "null"),
+        ({"A": swept()}, {"": swept(), "P": swept()}, [], "name of a problem"),
     ],
 )
 def test_names_that_cannot_be_stored_are_refused(entries, problems, metrics, message):
@@ -122,7 +125,7 @@ def test_names_that_cannot_be_stored_are_refused(entries, problems, metrics, mes
 
 
 def test_entries_share_arguments_and_problem_constants_take_no_name():
-    entries = {"A": swept(rate=[1.0]), "B": Space((), {"rate": 2.0})}
+    entries = {"A": swept(rate=[1.0]), "B": Sweep(dict, (), {"rate": 2.0})}
     problems = {"": swept({"seed": 0, "rate": 3.0}, noise=[1.0])}
     check_names(entries, problems, ["loss"])
     data = ending_in(entries, np.ones((1, 2, 1)), problems=problems).data

@@ -13,9 +13,9 @@ import xarray as xr
 from results.made_up import Source, curve_to, descent, ending_in, swept
 
 import jaxrace
-from jaxrace._result import load
+from jaxrace import load
 from jaxrace._results import storage
-from jaxrace._results.space import Space, check_names
+from jaxrace._results.space import check_names
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and limits")
 
@@ -39,9 +39,9 @@ def test_awkward_names_and_attributes(path):
     entries = {
         "a/b": swept(**{"β 1/2": [0.1, 0.2]}),
         'it\'s "Ünï" 🏁\n': swept(mode=("a/b", "", "\0", "\ud800")),
-        " ": Space(),
+        " ": swept(),
     }
-    problems = {"x/y": swept(**{"from here": [[1.0, 2.0]]}), ".": Space()}
+    problems = {"x/y": swept(**{"from here": [[1.0, 2.0]]}), ".": swept()}
     final = np.random.default_rng(0).random((2, 7, 3))
     final[0, 0] = np.inf
     metrics = {"top-1/%2F": curve_to(-final), ".": curve_to(final).astype(np.float16)}
@@ -69,10 +69,10 @@ def test_awkward_names_and_attributes(path):
 
 
 def test_long_text_coordinates(path):
-    entries = {"a": swept(rate=np.arange(6000.0), flag=(True, False)), "b": Space()}
+    entries = {"a": swept(rate=np.arange(6000.0), flag=(True, False)), "b": swept()}
     reloaded(ending_in(entries, np.ones((12001, 1))), path)
-    problems = {"p": swept(noise=np.arange(12000.0)), "q": Space()}
-    loaded = reloaded(ending_in({"a": Space()}, np.ones((12001, 1, 1)), problems=problems), path)
+    problems = {"p": swept(noise=np.arange(12000.0)), "q": swept()}
+    loaded = reloaded(ending_in({"a": swept()}, np.ones((12001, 1, 1)), problems=problems), path)
     assert loaded.leaderboard(problem="p[11999]").loss["a"] == 1
 
 
@@ -120,7 +120,7 @@ def test_kept_parameters_come_back_as_a_tree(path):
         (("z",), (), "complex64"),
     ]
     vector = np.array([[[1, 2, 3, 4, 5, 6j]]], np.complex64)
-    race = ending_in({"a": Space()}, [[1]], final_params=vector, leaves=leaves)
+    race = ending_in({"a": swept()}, [[1]], final_params=vector, leaves=leaves)
     tree = reloaded(race, path).final_params()
     np.testing.assert_equal(tree, {"layers": [{"w": [[1, 2], [3, 4]]}, {"w": [5]}], "z": 6j})
     assert [layer["w"].dtype.name for layer in tree["layers"]] == ["bfloat16", "float32"]
@@ -130,7 +130,7 @@ def test_landscapes_are_saved_with_paths_of_a_few_problems(path):
     def race(count, **kept):
         problems = {"": swept(noise=np.arange(float(count)))}
         final = np.ones((count, 1, 1))
-        return ending_in({"a": Space()}, final, problems=problems, source=Source(), **kept)
+        return ending_in({"a": swept()}, final, problems=problems, source=Source(), **kept)
 
     reloaded(race(2, params=np.ones((2, 1, 1, 2, 2))), path).save(path)
     np.testing.assert_equal(storage.load(path)[1], {i: Source().landscape(i) for i in range(2)})
@@ -229,7 +229,7 @@ def test_missing_files_and_folders(tmp_path):
         descent([0.01]).save(tmp_path)
 
 
-@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No sweep"), KeyboardInterrupt()])
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(error, path, monkeypatch):
     def fail(descriptor):
         raise error
@@ -248,7 +248,7 @@ def test_running_out_of_room_part_way_is_an_ordinary_error(path):
     before = path.read_bytes()
     script = f"""
 import resource
-from jaxrace._result import load
+from jaxrace import load
 race = load({str(path)!r})
 for room in range(0, {len(before)} - 1000, 4000):
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))

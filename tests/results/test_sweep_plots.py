@@ -6,8 +6,8 @@ from matplotlib.colors import to_hex
 from results.drawing import close_figures, draw, legend, line  # noqa: F401
 from results.made_up import Source, curve_to, ending_in, swept
 
-from jaxrace._result import load
-from jaxrace._results.space import Space
+from jaxrace import load
+from jaxrace._search.sweep import Sweep
 from jaxrace.plot._ruler import Ruler
 
 INF = np.inf
@@ -48,7 +48,7 @@ def test_sensitivity_takes_the_best_of_the_other_arguments_or_holds_them():
 
 def test_sensitivity_with_seeds_rivals_and_a_best_value_on_the_edge():
     final = np.array([[5, 6, 7, 100], [3, 4, 5, INF], [-2, -1, 0, 1], [2, 2, 2, 2.0]])
-    ax = draw(ending_in({"a": swept(rate=[1, 2, 3]), "_b$": Space()}, final), "sensitivity")
+    ax = draw(ending_in({"a": swept(rate=[1, 2, 3]), "_b$": swept()}, final), "sensitivity")
     assert line(ax, "a").get_ydata().tolist() == [6.5, 4.5, -0.5]
     assert line(ax, "_b$").get_ydata() == [2, 2]
     assert legend(ax) == ["a\nrate=3\nbest at the edge of the range", "_b$\nrate not swept"]
@@ -70,7 +70,7 @@ def test_missing_the_target_is_not_divergence():
 
 def test_a_random_sample_is_a_cloud_under_a_line_through_its_best():
     p, q, final = np.random.default_rng(0).random((3, 60))
-    race = ending_in({"a": Space(({"p": p, "q": q},))}, np.c_[final])
+    race = ending_in({"a": Sweep(dict, ({"p": p, "q": q},))}, np.c_[final])
     ax = draw(race, "sensitivity")
     assert sorted(marks(ax, ".")) == sorted(p)
     fives = final[np.argsort(p)].reshape(-1, 5)
@@ -98,7 +98,7 @@ def test_the_best_cell_is_the_brightest_whichever_way_is_better(sign):
 
 
 def test_cells_that_were_not_raced_stay_blank():
-    listed = Space(({"p": np.array([1.0, 1, 2]), "q": ("$a^$", "_b", "_b")},))
+    listed = Sweep(dict, ({"p": np.array([1.0, 1, 2]), "q": ("$a^$", "_b", "_b")},))
     ax = draw(ending_in({"a": listed}, np.ones((3, 1))), "heatmap")
     assert meanings(ax) == [["", None], ["", ""]]
     assert [label.get_text() for label in ax.get_yticklabels()] == ["$a^$", "_b"]
@@ -106,7 +106,7 @@ def test_cells_that_were_not_raced_stay_blank():
 
 def test_a_heat_map_has_a_panel_for_each_entry_with_two_arguments():
     cube = swept(p=[1, 2], q=[1, 2], r=[1, 2])
-    entries = {"a": cube, "b": Space(), "c": swept(u=[1, 2], v=[1, 2])}
+    entries = {"a": cube, "b": swept(), "c": swept(u=[1, 2], v=[1, 2])}
     race = ending_in(entries, np.c_[[INF, 1] * 4 + [1] * 5])
     left, right = race.plot.heatmap()
     assert (left.get_xlabel(), right.get_xlabel()) == ("p", "u")
@@ -147,7 +147,7 @@ def starts(ends, points=((0, 0), (1, 0), (0, 1), (1, 1)), entries=None, **argume
     ends = np.array(ends, float).reshape(len(points), -1, 1, 2)
     final = np.nan_to_num(np.hypot(ends[..., 0], ends[..., 1]), nan=INF)
     arguments = {"problems": {"": swept(start=np.array(points, float))}, **arguments}
-    return ending_in(entries or {"a": Space()}, final, final_params=ends, **arguments)
+    return ending_in(entries or {"a": swept()}, final, final_params=ends, **arguments)
 
 
 def test_basins_tell_arrival_from_wandering_and_divergence():
@@ -178,7 +178,7 @@ def test_mistakes_are_explained_before_a_figure_opens():
     lone, ends = ending_in({"a": swept(rate=[1, 2])}, [[1], [2]]), np.zeros((4, 2))
     noises = {"": swept(noise=[1, 2, 3, 4])}
     for call, message in [
-        (ending_in({"a": Space()}, [[1]]).plot.sensitivity, "Race a sweep"),
+        (ending_in({"a": swept()}, [[1]]).plot.sensitivity, "Race a sweep"),
         (lambda: lone.plot.sensitivity("rate"), "x='rate'"),
         (lambda: lone.plot.sensitivity(x="rat"), "Did you mean 'rate'"),
         (lambda: lone.plot.sensitivity(config=0), "dict of values"),
@@ -196,8 +196,8 @@ def test_mistakes_are_explained_before_a_figure_opens():
 
 @pytest.mark.parametrize("decays", [[0, 0.7, 1.0], [0, 1e-4, 1e-3, 0.01], [0.1, 0.8, 1.0, 1.1]])
 def test_a_heat_map_shows_no_negative_amounts(decays):
-    space = swept(rate=[1.0, 2.0], decay=decays)
-    ax = draw(ending_in({"a": space}, np.ones((space.size, 1))), "heatmap")
+    sweep = swept(rate=[1.0, 2.0], decay=decays)
+    ax = draw(ending_in({"a": sweep}, np.ones((sweep.size, 1))), "heatmap")
     assert ax.get_ylim()[0] == 0
     assert ax.get_ylim()[1] > decays[-1]
 

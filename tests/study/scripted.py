@@ -12,7 +12,6 @@ import numpy as np
 import jaxrace
 from jaxrace._result import Result
 from jaxrace._results.outputs import build_dataset
-from jaxrace._results.space import Space
 
 START = 100.0
 PROBLEM = jaxrace.Problem.from_function(lambda x: x**2, start=10.0, name="scripted")
@@ -53,11 +52,10 @@ class Race:
         self.attrs = {}
 
     def __call__(self, problem, entries, *, steps, seeds, progress, **options):
-        spaces = {name: Space(each.axes, each.constants) for name, each in entries.items()}
         self.options.append(options)
         finals = []
-        for name, space in spaces.items():
-            for arguments in map(space.arguments, range(space.size)):
+        for name, sweep in entries.items():
+            for arguments in map(sweep.arguments, range(sweep.size)):
                 ends = map(entries[name].factory(**arguments), seeds)
                 finals.append([end if isinstance(end, dict) else {"loss": end} for end in ends])
                 self.runs += [(name, arguments, seed, steps) for seed in seeds]
@@ -73,7 +71,7 @@ class Race:
             metrics={n: np.stack(np.broadcast_arrays(self.start, x), -1) for n, x in ends.items()},
             better={name: "higher" if name.endswith("reward") else "lower" for name in ends},
             diverged_at=np.where(np.isposinf(ends["loss"]), 1, -1),
-            entries=spaces,
+            entries=entries,
             seeds=np.array(seeds),
             steps=np.array([0, steps]),
             attrs=attrs | self.attrs,
@@ -82,7 +80,7 @@ class Race:
         )
         if overflowed.any():
             data["overflowed"] = ("config", "seed"), overflowed[0]
-        return Result(data, entries=spaces)
+        return Result(data, entries=entries)
 
     def tried(self, entry, name="learning_rate"):
         return sorted({arguments[name] for owner, arguments, *_ in self.runs if owner == entry})

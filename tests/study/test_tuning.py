@@ -1,4 +1,4 @@
-"""Trials, heats, widening and findings, on scripted entries."""
+"""Trials, rungs, widening and findings, on scripted entries."""
 
 import functools
 from collections import Counter

@@ -1,9 +1,10 @@
-"""Single argument values: as Python objects, as short text, and as JSON."""
+"""Single values: as Python objects, as short text, and as JSON."""
 
 import contextlib
 import copy
 import functools
 import json
+import math
 import re
 import reprlib
 from collections import Counter
@@ -14,6 +15,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 LARGEST_EXACT_INTEGER = 2**53
+# A problem's sets of examples, by the prefix of their metrics' names.
+SETS = {"": "training", "val_": "validation", "test_": "test"}
 # Larger constants are data or weights, and would bloat the description of every result.
 _LARGEST_STORED_ARRAY = 1024
 _READS_AS_ANOTHER_VALUE = re.compile(r"|None|True|False|[-+]?(inf|nan|[\d.]+(e[-+]?\d+)?)|['\"].*")
@@ -95,6 +98,27 @@ def label(value: Any) -> str:
     return " ".join(text.split()).encode(errors="replace").decode().replace("\0", "")
 
 
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def cell(value: Any, digits: int = 4) -> str:
+    """A value for a table or a legend: a number to a few digits, and NaN as nothing."""
+    if not isinstance(value, float):
+        return str(value)
+    if math.isnan(value):
+        return ""
+    return f"{value:.0f}" if 10**digits <= abs(value) < 1e7 else f"{value:.{digits}g}"
+
+
+def listing(options: Iterable[object], most: int = 12) -> str:
+    """The options for an error message, with the middle left out of a long list."""
+    items = list(options)
+    if len(items) > most:
+        return f"{listing(items[: most - 2], most)}, ..., {listing(items[-1:])}"
+    return ", ".join(repr(to_python(item)) for item in items)
+
+
 def distinct_labels(values: Iterable[Any]) -> list[str]:
     """Labels for the values of one axis. Unlike values that look alike are numbered by position."""
     firsts: dict[tuple[str, Any], int] = {}
@@ -131,6 +155,18 @@ def identity(value: Any) -> float | str:
     """What two values share if they are equal, or look it as far as a file can tell."""
     value = to_python(value)
     return float(value) if is_number(value) else json.dumps(encode(value))
+
+
+def identities(values: Iterable[Any]) -> list[Any]:
+    """What tells each value from the others. Objects that look alike are told by their order."""
+    alike: dict[Any, dict[int, int]] = {}
+    found = []
+    for item in values:
+        if is_opaque(key := identity(item)):
+            order = alike.setdefault(key, {})
+            key = f"{key} #{order.setdefault(id(item), len(order))}"
+        found.append(key)
+    return found
 
 
 def is_opaque(identity: float | str) -> bool:
