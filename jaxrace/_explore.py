@@ -19,7 +19,7 @@ from jaxrace._results.display import NOT_MATH
 from jaxrace._search.axes import axis, fixed
 from jaxrace._search.distributions import Distribution
 from jaxrace._search.sweep import Sweep, sweep
-from jaxrace._study.options import Entries, as_entries
+from jaxrace._study.options import Entries, as_entries, scoring_of
 from jaxrace._values import cell, distinct_labels, to_python
 from jaxrace.plot._live import LivePicture
 from jaxrace.problems import Problem
@@ -197,7 +197,8 @@ class _ProblemDials(_Dials):
         made = self._sweep.factory(**{**self._sweep.constants, **self.values()})
         _options.as_problems(made)
         self.name = made.name
-        if made.data is not None:
+        metrics, is_on_data = scoring_of(made)
+        if is_on_data or "loss" not in metrics:  # Only a function has a start and noise.
             return
         start = [x for leaf in jax.tree.leaves(made.start) for x in np.ravel(leaf)[:3].tolist()]
         if len(start) == 2 and set(map(type, start)) == {float} and "start" not in self.sliders:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from jaxrace._results.union import Share, unite
 from jaxrace._search.sweep import Sweep
 from jaxrace._values import cell, counted, label, listing
 
-_KEPT = {"params": "path", "final_params": "final"}
+_KEPT = {"params", "final_params"}
 # A result stores these only if it has something to say.
 _OPTIONAL = "overflowed", "gradient_evaluations", "evaluations_to_target"
 
@@ -34,7 +35,7 @@ def merge(*results: Result | Iterable[Result]) -> Result:
 
     Every configuration must end up with every seed. A run that several results hold is counted
     once, and taken from the first. The merged result has the recorded steps and the kept
-    parameters that all of them have.
+    parameters and states that all of them have.
 
     Args:
         *results: Live or loaded results, or one list of them.
@@ -50,7 +51,7 @@ def merge(*results: Result | Iterable[Result]) -> Result:
         [0, 1, 2, 3]
     """
     parts = _as_results(results)
-    datasets = [part.data for part in parts]
+    datasets, forms = _with_common_forms([part.data for part in parts])
     shares = [_shares(part) for part in parts]
     known = [
         {name: comparable.entry_of(data, name, share.sweep) for name, share in each.items()}
@@ -77,7 +78,11 @@ def merge(*results: Result | Iterable[Result]) -> Result:
         for name in _common_variables(datasets)
     }
     problems = {k: v for k, v in datasets[0].coords.variables.items() if "problem" in v.dims}
-    attrs = _attrs(datasets, variables) | {"entries": description} | _entry_hashes(known, entries)
+    attrs = (
+        _attrs(datasets, variables)
+        | {"entries": description, "state_forms": forms}
+        | _entry_hashes(known, entries)
+    )
     data = xr.Dataset(variables, {**problems, **coords}, schema.storable_attrs(attrs))
 
     sources = [part._source for part in parts]
@@ -123,12 +128,35 @@ def _as_results(given: Sequence[Any]) -> list[Result]:
     results = list(given[0] if is_list else given)
     if not results:
         raise ValueError("There are no results to merge.")
-    for result in results:
+    for number, result in enumerate(results, 1):
         if not isinstance(result, Result):
             raise TypeError(
                 f"merge takes results, not {type(result).__name__}. Open files with jaxrace.load."
             )
+        if schema.unfinished(result.data).any():
+            raise ValueError(
+                f"Result {number} has unfinished runs, so it cannot be merged. Call `race` again "
+                "with its checkpoint to finish them."
+            )
     return results
+
+
+def _with_common_forms(
+    datasets: Sequence[xr.Dataset],
+) -> tuple[list[xr.Dataset], dict[str, list[str]] | None]:
+    """Each entry's forms of state, and the Datasets renumbered to match, if all kept a state."""
+    if not all("state" in data for data in datasets):
+        return list(datasets), None
+    forms: dict[str, list[str]] = {}
+    renumbered = []
+    for data in datasets:
+        numbers, own = data["state_form"].copy(), json.loads(data.attrs["state_forms"])
+        for entry, positions in lookup.entry_positions(data).items():
+            forms[entry] = list(dict.fromkeys([*forms.get(entry, ()), *own[entry]]))
+            new = np.array([*map(forms[entry].index, own[entry]), -1])  # -1, for none, stays.
+            numbers.values[..., positions, :] = new[numbers.values[..., positions, :]]
+        renumbered.append(data.assign(state_form=numbers))
+    return renumbered, forms
 
 
 def _shares(result: Result) -> dict[str, Share]:
@@ -158,7 +186,7 @@ def _refuse_differences(
     if is_unchecked:
         warnings.warn(
             "Cannot check that the results share one problem, since it calls Python code that "
-            "has no fingerprint. Its name and first losses agree, so they are merged on trust.",
+            "has no fingerprint. Nothing else shows a difference, so they are merged on trust.",
             stacklevel=3,
         )
 
@@ -210,8 +238,8 @@ def _shown(value: Any) -> str:
 def _common_variables(datasets: Sequence[xr.Dataset]) -> list[str]:
     names = dict.fromkeys(str(name) for data in datasets for name in data.data_vars)
     common = [name for name in names if name in _OPTIONAL or all(name in d for d in datasets)]
-    all_kept = all(_KEPT.keys() & data.data_vars.keys() for data in datasets)
-    return [*common, "final_params"] if all_kept and not _KEPT.keys() & common else common
+    all_kept = all(_KEPT & data.data_vars.keys() for data in datasets)
+    return [*common, "final_params"] if all_kept and _KEPT.isdisjoint(common) else common
 
 
 def _variable(data: xr.Dataset, name: str, steps: np.ndarray) -> xr.Variable:
@@ -241,9 +269,12 @@ def _join(
     first = variables[0]
     at = first.dims.index("config")
     dtype = np.result_type(*(variable.dtype for variable in variables))
-    joined = np.empty((*first.shape[:at], *runs, *first.shape[at + 2 :]), dtype)
+    # Only states differ in length, and the shorter ones are padded.
+    widths = np.max([variable.shape for variable in variables], axis=0)[at + 2 :]
+    joined = np.zeros((*first.shape[:at], *runs, *widths), dtype)
     for variable, placement in reversed(list(zip(variables, placements, strict=True))):
-        joined[*[slice(None)] * at, *np.ix_(*placement)] = variable.values
+        own = map(slice, variable.shape[at + 2 :])
+        joined[*[slice(None)] * at, *np.ix_(*placement), *own] = variable.values
     return xr.Variable(first.dims, joined, first.attrs)
 
 
@@ -253,7 +284,7 @@ def _attrs(datasets: Sequence[xr.Dataset], variables: Mapping[str, xr.Variable])
         given = [str(data.attrs.get(name, "unknown")).split("+") for data in datasets]
         attrs[name] = "+".join(dict.fromkeys(itertools.chain(*given)))
     attrs["deterministic"] = all(data.attrs.get("deterministic") for data in datasets)
-    attrs["keep"] = next((keep for name, keep in _KEPT.items() if name in variables), "none")
+    attrs["keep"] = schema.keep_of(variables)
     if attrs["keep"] == "none":
         attrs["leaves"] = None
     for name in ("problem_digest", "problem_fingerprint"):

@@ -14,10 +14,12 @@ from jaxrace import stats
 from jaxrace._results import coordinates, leaves, lookup, reshape, storage
 from jaxrace._results.display import Summarised, Summary, remarks
 from jaxrace._results.landscape import Frame, Landscape
+from jaxrace._results.schema import recorded, unfinished
 from jaxrace._search.sweep import Sweep
 from jaxrace._values import counted, listing, snapshot
 from jaxrace.plot import Plots, _window
-from jaxrace.stats._selection import best_position, select
+from jaxrace.stats._choice import finished
+from jaxrace.stats._selection import best_position, matching, select
 
 # Sampling a landscape compiles the problem, so a file holds no more of them than this.
 _MOST_SAVED_LANDSCAPES = 36
@@ -79,8 +81,8 @@ class Result(Summarised):
 
         Args:
             metric: What to rank by: any metric but a `test_` one, `"steps_to_target"` or
-                `"evaluations_to_target"`. By default the final `val_loss` where there is one, else
-                the final `loss`.
+                `"evaluations_to_target"`. By default the problem's own: the first name in its
+                `better`, else `val_loss` where there is one, else `loss`.
             problem: One problem. Otherwise a race of several is indexed by problem and entry.
         """
         return stats.leaderboard(self.data, metric, problem=problem)
@@ -155,19 +157,22 @@ class Result(Summarised):
                 configuration that has them. By default the entry's best.
 
         Raises:
-            ValueError: If that run diverged.
+            ValueError: If that run diverged or is unfinished.
         """
         data = lookup.one_problem(self.data, problem)
         if config is None:
             at_config = best_position(data, lookup.entry_name(data, entry), None)
         else:
-            entry = lookup.entry_name(data, entry) if isinstance(config, Mapping) else entry
+            if isinstance(config, Mapping):
+                entry = lookup.entry_name(data, entry)
+                own = {entry: lookup.entry_positions(data)[entry]}
+                finished(data, matching(data, own, config)[entry], repr(entry))
             at_config, *others = select(data, entry, config)
             if others:
                 raise ValueError(f"`config` must name one configuration, not {config!r}.")
         at_seed = 0 if seed is None else lookup.position(data, "seed", seed)
         at_problem = lookup.problem_position(self.data, problem)
-        _refuse_diverged(data.isel(config=at_config), at_seed)
+        _require_parameters(data.isel(config=at_config), at_seed)
 
         run = data.isel(config=at_config, seed=at_seed, step=-1)
         kept = run.get("final_params", run.get("params"))
@@ -206,7 +211,17 @@ class Result(Summarised):
         if (hidden := data.sizes.get("problem", 1) - _PROBLEMS_IN_REPR) > 0:
             data = data.isel(problem=slice(_PROBLEMS_IN_REPR))
             said.insert(0, f"... and {counted(hidden, 'more problem')}: see leaderboard()")
-        return Summary(_headline(self.data), stats.leaderboard(data), said, width=None)
+        ranked: xr.Dataset | None = data
+        if "unfinished" in self.data:
+            if np.any(unfinished(data), axis=-1).all():
+                ranked = reshape.as_far_as_all_got(data)
+                step = 0 if ranked is None else int(ranked["step"][-1])
+                ranked = ranked if step else None
+                ranking = f"The ranking is at step {step:,}, which all runs have passed."
+                said.insert(0, ranking if step else "Nothing can be ranked yet.")
+            said.insert(0, _how_far(self.data))
+        board = None if ranked is None else stats.leaderboard(ranked)
+        return Summary(_headline(self.data), board, said, width=None)
 
     def _landscape(self, problem: int, window: np.ndarray | None = None) -> Landscape | None:
         """The loss over `window`, if it can still be sampled; else over the usual one."""
@@ -253,10 +268,23 @@ def _headline(data: xr.Dataset) -> str:
     return f"Race{where}: {', '.join(parts)}"
 
 
-def _refuse_diverged(config: xr.Dataset, seed: int) -> None:
+def _how_far(data: xr.Dataset) -> str:
+    marks, waiting = unfinished(data), int((~recorded(data, 0)).sum())
+    return (
+        f"Unfinished: {int((~marks).sum()):,} of {counted(marks.size, 'run')} ended, "
+        f"{int(marks.sum()) - waiting:,} under way, {waiting:,} not begun."
+    )
+
+
+def _require_parameters(config: xr.Dataset, seed: int) -> None:
     steps, seeds = config["diverged_at"].values, config["seed"].values
+    if (is_running := unfinished(config)[0])[seed]:
+        raise ValueError(
+            f"{config['entry'].item()!r} is unfinished on seed {seeds[seed]}, so it has no final "
+            "parameters yet. Load the checkpoint again later."
+        )
     if steps[seed] >= 0:
-        sound = seeds[steps < 0]
+        sound = seeds[(steps < 0) & ~is_running]
         raise ValueError(
             f"{config['entry'].item()!r} diverged at step {steps[seed]} on seed {seeds[seed]}, so "
             "it has no final parameters."

@@ -7,7 +7,12 @@ import numpy as np
 import xarray as xr
 
 from jaxrace._fingerprint import fingerprint
-from jaxrace._results.schema import curve_names, is_from_first_release
+from jaxrace._results.schema import (
+    curve_names,
+    default_metric,
+    default_metrics,
+    is_from_first_release,
+)
 from jaxrace._search.axes import Values
 from jaxrace._search.sweep import Sweep
 from jaxrace._values import identities, is_opaque, listing
@@ -164,9 +169,10 @@ def _facts(data: xr.Dataset) -> dict[str, str]:
         "the number of problems": str(data.sizes.get("problem", "a single one")),
         "problem": repr(data.attrs.get("problem")),
         "steps": str(data["step"].values[-1]),
-        "dtype": str(data.attrs.get("dtype", data["loss"].dtype)),
+        "dtype": str(data.attrs.get("dtype", data[default_metric(data)].dtype)),
         "target": str(data.attrs.get("target")),
         "metrics": f"[{', '.join(metrics)}]",
+        "the metrics that rank": listing(dict.fromkeys(default_metrics(data))),
     }
 
 
@@ -189,6 +195,8 @@ def _are_equal(a: Values, b: Values) -> bool:
 
 def _different_starts(a: xr.Dataset, b: xr.Dataset) -> tuple[float, float] | None:
     """Two first losses that should be equal and are not."""
+    if any("default_metrics" in data.attrs for data in (a, b)):
+        return None  # With the user's own step, the start may depend on the entry.
     seeds = np.intersect1d(a["seed"], b["seed"])
     first, second = (
         data["loss"].isel(config=0, step=0).sel(seed=seeds).values.ravel() for data in (a, b)

@@ -121,7 +121,11 @@ def _readable(board: pd.DataFrame) -> pd.DataFrame:
         shown[centre] = [cell(x, 1 + _digits(*e)) for x, e in zip(board[centre], ends, strict=True)]
         shown[name] = [interval(*pair) * any(map(math.isfinite, pair)) for pair in ends]
         del shown[high]
-    shown.pop("config", None)
+    if not is_study:
+        del shown["config"]
+        for row in board["config"].isna().to_numpy().nonzero()[0]:  # An entry that is not ranked.
+            for name in shown.keys() - {"note"}:
+                shown[name][row] = ""
     return pd.DataFrame({titles.get(n, n): c for n, c in shown.items() if any(c)}, board.index)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._arguments import suggestion
-from jaxrace._results.schema import TO_TARGET, curve_names
+from jaxrace._results.schema import TO_TARGET, curve_names, has_metric
 from jaxrace._values import listing, to_python
 
 
@@ -51,6 +51,8 @@ def metric_name(data: xr.Dataset, metric: str, *, curve: bool = False) -> str:
     if metric in names:
         return metric
     if metric in TO_TARGET and "steps_to_target" not in data:
+        if "target" in data.attrs:
+            raise ValueError(f"{metric} is missing: a race notes it only once its runs finish.")
         raise ValueError(f"This race had no target. Pass `target=` to `race` for {metric}.")
     if metric in TO_TARGET and metric not in data:
         raise ValueError(
@@ -113,9 +115,7 @@ def one_problem(data: xr.Dataset, problem: str | int | None) -> xr.Dataset:
     if "problem" not in data.dims:
         return data
     data = data.isel(problem=index)
-    return data.drop_vars(
-        name for name in curve_names(data) if np.isnan(data.variables[name][0, 0].values).any()
-    )
+    return data.drop_vars(name for name in curve_names(data) if not has_metric(data, name)[0])
 
 
 def step_positions(data: xr.Dataset, steps: int | Iterable[int]) -> np.ndarray:

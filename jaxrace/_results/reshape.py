@@ -1,5 +1,6 @@
 """Other shapes of the flat Dataset: one entry's grid, and a long table."""
 
+import bisect
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._results import coordinates, lookup
-from jaxrace._results.schema import TO_TARGET
+from jaxrace._results.schema import STATE, TO_TARGET, curve_names, keep_of, recorded, unfinished
 from jaxrace._results.space import value_dims
 from jaxrace._search.axes import Values
 from jaxrace._values import distinct_labels, is_number, label, to_python
@@ -61,21 +62,41 @@ def grid(data: xr.Dataset, entry: str) -> xr.Dataset:
 
 def as_of_last_step(data: xr.Dataset) -> xr.Dataset:
     """A selection of earlier steps, without what happened after the last of them."""
-    if "step" not in data or (last := int(data["step"].values.max())) >= data.attrs.get("steps", 0):
-        return data
-    # A total for the whole run says nothing of its first part.
-    data = data.drop_vars("gradient_evaluations", errors="ignore").assign_attrs(steps=last)
+    if "step" in data and (last := int(data["step"].values.max())) < data.attrs.get("steps", 0):
+        data = _cut_at(data, last)
+    return data if unfinished(data).any() else data.drop_vars("unfinished", errors="ignore")
+
+
+def _cut_at(data: xr.Dataset, last: int) -> xr.Dataset:
+    # A total for the whole run says nothing of its first part, and the state is that of its end.
+    unknown = ["gradient_evaluations", *STATE]
+    if unfinished(data).any():
+        unknown += [*TO_TARGET, "final_params"]  # These are noted only when a run ends.
+        marks = ~recorded(data, -1).reshape(data["diverged_at"].shape)
+        data = data.assign(unfinished=(data["diverged_at"].dims, marks))
+    data = data.drop_vars(unknown, errors="ignore").assign_attrs(steps=last)
+    if data.attrs.pop("state_forms", None) is not None:
+        data.attrs["keep"] = keep_of(data.data_vars)
     undone = {"diverged_at": data["diverged_at"].where(data["diverged_at"] <= last, -1)}
     for name in filter(data.__contains__, TO_TARGET):
         undone[name] = data[name].where(data["steps_to_target"] <= last, np.inf)
     return data.assign(undone)
 
 
+def as_far_as_all_got(data: xr.Dataset) -> xr.Dataset | None:
+    """The steps that every run has passed; None while some run has not begun."""
+    count = bisect.bisect(
+        range(data.sizes["step"]), False, key=lambda i: not recorded(data, i).all()
+    )
+    return as_of_last_step(data.isel(step=slice(count))) if count else None
+
+
 def long_table(data: xr.Dataset, steps: int | Iterable[int] | None) -> pd.DataFrame:
     """One row for each run and step, one column for each label and metric."""
     if steps is not None:
         data = data.isel(step=lookup.step_positions(data, steps))
-    dims = list(data["loss"].dims)
+    data = data.drop_vars(STATE, errors="ignore")
+    dims = list(data[curve_names(data)[0]].dims)
     for name, variable in list(data.coords.variables.items()):
         if variable.ndim > 1 and variable[0].size <= _MOST_COLUMNS:
             parts = {

@@ -11,16 +11,18 @@ from jaxrace._values import is_storable_text
 
 _RESERVED = {
     **dict.fromkeys(
-        ["problem", "config", "seed", "step", "coordinate", "sample"], "a dimension of the result"
+        ["problem", "config", "seed", "step", "coordinate", "sample", "state_byte"],
+        "a dimension of the result",
     ),
     **dict.fromkeys(
         [
             *("entry", "problem_name", "diverged_at", "overflowed", "steps_to_target"),
-            *("gradient_evaluations", "evaluations_to_target"),
+            *("gradient_evaluations", "evaluations_to_target", "unfinished"),
         ],
         "a variable of the result",
     ),
     **dict.fromkeys(["params", "final_params"], "the result's kept parameters"),
+    **dict.fromkeys(["state", "state_form"], "the result's kept state"),
     **dict.fromkeys(["configurations", "diverged", "note"], "a column of the leaderboard"),
 }
 _DERIVED = re.compile(r"(.+)_(?:label|axis\d+)", re.DOTALL)

@@ -24,7 +24,7 @@ class Learning:
 
     @property
     def curve(self) -> str:
-        """The field of the ranking metric, or of the loss that a target is set on."""
+        """The field of the ranking metric, or of the one that a target is set on."""
         return "tie" if self.history.metric == "steps_to_target" else "cost"
 
     def has_learned(self, entry: str) -> bool:
@@ -63,8 +63,7 @@ class Learning:
         return False
 
     def _improved(self, runs: np.ndarray, field: str) -> bool:
-        on_data = self.history.races.problem.data is not None
-        share = _LEARNED_ON_DATA if on_data else _LEARNED_ON_FUNCTION
+        share = _LEARNED_ON_DATA if self.history.races.is_on_data else _LEARNED_ON_FUNCTION
         return median(_gains(runs, field)) > self._least(runs, field, share)
 
     def _least(self, runs: np.ndarray, field: str, share: float) -> float:

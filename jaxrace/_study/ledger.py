@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from jaxrace._results.schema import default_metric, progress_metrics
 from jaxrace._search.sweep import Sweep
 from jaxrace._study import margins
 from jaxrace._study.racing import Races
@@ -17,8 +18,9 @@ from jaxrace.stats._robust import interquartile_mean
 
 Trials = Mapping[str, Sequence[Trial]]  # by entry
 
-# Scores with lower better. "cost" is the ranking metric, "fit" the same on the training set (the
-# loss, for a target), and "tie" the loss that settles ties and that a target is set on.
+# Scores with lower better. "cost" is the ranking metric, and "tie" the default metric, which
+# settles ties and has the target. "loss" is the training loss, or else the default metric again.
+# "fit" is the ranking metric on the training set, or "loss" for a target.
 _SCORES = ("cost", "fit", "tie", "loss")
 _FIELDS = (*_SCORES, *(f"{name}_start" for name in _SCORES), "diverged_at", "overflowed")
 RUN = np.dtype([(name, np.float64) for name in _FIELDS])
@@ -110,5 +112,7 @@ def as_runs(data: xr.Dataset, metric: str) -> np.ndarray:
 
 
 def _names(data: xr.Dataset, metric: str) -> dict[str, str]:
-    fit = "loss" if metric == "steps_to_target" else metric.removeprefix("val_")
-    return {"cost": metric, "fit": fit, "tie": choice.default_metric(data), "loss": "loss"}
+    loss, twin = str(progress_metrics(data)[0]), metric.removeprefix("val_")
+    is_alike = twin in data and data[twin].attrs["better"] == data[metric].attrs["better"]
+    fit = loss if metric == "steps_to_target" else twin if is_alike else metric
+    return {"cost": metric, "fit": fit, "tie": default_metric(data), "loss": loss}

@@ -60,6 +60,16 @@ def as_problems(problem: Any) -> dict[str, Problem]:
     return problems
 
 
+def scoring_of(problem: Problem) -> tuple[dict[str, str | None], bool]:
+    """A problem's metrics with their directions, the default first, and whether it is on data."""
+    if better := getattr(problem, "better", ()):
+        return dict(better), False
+    ways = {"loss": "lower", **{each.name: each.better for each in problem.metrics}}
+    metrics = {prefix + name: way for prefix in problem.scored for name, way in ways.items()}
+    first = "val_loss" if "val_loss" in metrics else "loss"
+    return {first: "lower", **metrics}, problem.data is not None
+
+
 def check_argument_names(entries: Mapping[str, Sweep]) -> None:
     for entry, name in ((e, n) for e, sweep in entries.items() for a in sweep.axes for n in a):
         if name in _COLUMNS:
@@ -132,26 +142,29 @@ def as_targets(target: Any, problems: Mapping[str, Problem]) -> dict[str, float 
     return {name: None if t is None else finite_number("target", t) for name, t in targets.items()}
 
 
-def as_metric(metric: Any, problem: Problem, target: float | None) -> str:
+def as_metric(metric: object, problem: Problem, target: float | None) -> str:
     """The name of the metric that ranks, checked before anything runs."""
-    if metric is None:
-        return "val_loss" if "val_" in problem.scored else "loss"
+    known, _ = scoring_of(problem)
+    default = next(iter(known))
+    metric = default if metric is None else metric
     if metric == "steps_to_target":
         if target is None:
-            raise ValueError("Ranking by steps_to_target needs target=, the loss to reach.")
-        return metric
-    ways = {"loss": "lower", **{each.name: each.better for each in problem.metrics}}
-    known = {prefix + name: name for prefix in problem.scored for name in ways}
+            raise ValueError(f"Ranking by steps_to_target needs target=, the {default} to reach.")
+        return "steps_to_target"
     if not isinstance(metric, str) or metric not in known:
         usable = [name for name in known if not name.startswith("test_")]
         raise ValueError(f"There is no metric {metric!r}. {suggestion(metric, usable)}")
-    if metric.startswith("test_"):
+    if metric.startswith("test_") and metric != default:
         raise ValueError(
             f"Tuning for {metric!r} would fit the test set and overstate the winner. Tune for "
-            f"'val_{known[metric]}': `compare` reports the test set beside it."
+            f"'val_{metric.removeprefix('test_')}': `compare` reports the test set beside it."
         )
-    if ways[known[metric]] is None:
+    if known[metric] is None:
         raise no_direction(metric)
+    if metric in _COLUMNS:
+        raise ValueError(
+            f"The metric {metric!r} has the name of a column of the leaderboard. Rename it."
+        )
     return metric
 
 

@@ -10,6 +10,7 @@ from jaxrace._race import race
 from jaxrace._result import Result
 from jaxrace._results.storage import PathLike
 from jaxrace._search.sweep import Sweep
+from jaxrace._study.options import scoring_of
 from jaxrace.problems import Problem
 
 
@@ -32,6 +33,10 @@ class Races:
     _done: float = 0.0
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
+    @property
+    def is_on_data(self) -> bool:
+        return scoring_of(self.problem)[1]
+
     def __call__(
         self,
         entries: Mapping[str, Sweep],
@@ -49,7 +54,7 @@ class Races:
             options["checkpoint"] = Path(self.checkpoint, f"{next(self._numbers):03}").expanduser()
         try:
             result = race(
-                self.problem if only is None else _for_ranking(self.problem, only),
+                _for_ranking(self.problem, only) if only and self.is_on_data else self.problem,
                 entries,
                 steps=steps,
                 seeds=list(seeds),

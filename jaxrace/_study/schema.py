@@ -22,16 +22,17 @@ def build(history: History, winners: Mapping[str, Trial], found: list[Finding]) 
     for row, key in zip(runs, trials, strict=True):
         row[: len(history.runs(*key))] = history.runs(*key)
 
-    def ends(field: str, sign: int = 1) -> xr.Variable:
+    def ends(field: str) -> xr.Variable:
+        sign = history.signs[field]
         both = sign * np.stack([runs[f"{field}_start"], runs[field]], axis=-1)
-        return xr.Variable(
-            ("config", "seed", "step"), both, {"better": "lower" if sign > 0 else "higher"}
-        )
+        better = {"better": "lower" if sign > 0 else "higher"}
+        curve = xr.Variable(("config", "seed", "step"), both, better)
+        return curve[..., -1] if history.names[field] == "steps_to_target" else curve
 
-    ranking = ends("cost", history.signs["cost"])
+    # A result holds any default metric that it names.
+    fields = ("loss", "tie", "cost") if "default_metrics" in history.attrs else ("loss", "cost")
     variables = {
-        "loss": ends("loss"),
-        history.metric: ranking[..., -1] if history.metric == "steps_to_target" else ranking,
+        **{history.names[field]: ends(field) for field in fields},
         "diverged_at": (
             ("config", "seed"),
             np.nan_to_num(runs["diverged_at"], nan=-1).astype("i4"),

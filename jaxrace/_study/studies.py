@@ -81,8 +81,8 @@ def tune(
             grid, thinned evenly if it is larger. At most a million.
         seeds: How many seeds the finalists meet, or a list of them. At most a million.
         metric: What to rank by: any metric but a `test_` one, or `"steps_to_target"`. By default
-            the final `val_loss` where there is one, else the final `loss`.
-        target: The loss to reach, for `steps_to_target`.
+            the one that ranks a race on this problem.
+        target: The value of that default metric to reach, for `steps_to_target`.
         widen: Whether to search beyond a range whose best value lies on its edge, where the legal
             values are known. Every entry then gets the same number of extra trials.
         limits: The legal values of further arguments, as `{name: (low, high)}`, ends included.
@@ -147,7 +147,7 @@ def compare(
         problem: A `Problem`, or a dict or a sweep of them.
         report_seeds: How many fresh seeds, or a list of them. A verdict takes at least 6 between
             two entries, and 9 among five.
-        target: The loss to reach; for several problems, it may be a dict with one for each.
+        target: The value to reach; for several problems, it may be a dict with one for each.
 
     Returns:
         A `Comparison`, or for several problems a `Suite`, which maps their names to one each.
@@ -207,7 +207,7 @@ class _Settings:
                 searches[name] = Search(sweep, self.trials, self.limits, self.sample_seed)
         # On a data set a target is seen only at the recorded steps. The default ones are the same
         # in every race of this length.
-        record = None if metric == "steps_to_target" and races.problem.data is not None else 1
+        record = None if metric == "steps_to_target" and races.is_on_data else 1
         return History(races, searches, metric, self.seeds, self.steps, record)
 
     def tune(self, history: History, reserve: int) -> tuple[Tuning, dict[str, Sweep]]:

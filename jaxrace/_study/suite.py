@@ -11,6 +11,7 @@ from jaxrace._results import lookup, storage
 from jaxrace._results.display import Summarised, Summary, remarks
 from jaxrace._study.comparison import Comparison
 from jaxrace._values import counted
+from jaxrace.stats._tables import stacked
 
 if TYPE_CHECKING:
     from jaxrace.plot._studies import SuitePlots
@@ -52,11 +53,7 @@ class Suite(Summarised, Mapping[str, Comparison]):
 
     def leaderboard(self, metric: str | None = None) -> pd.DataFrame:
         """Every problem's leaderboard, indexed by problem and entry."""
-        boards = {name: each.leaderboard(metric) for name, each in self.items()}
-        table = pd.concat(boards, names=["problem"])
-        metrics = dict.fromkeys(board.columns[0] for board in boards.values())
-        widest = max(boards.values(), key=lambda board: len(board.columns))
-        return table[list(dict.fromkeys([*metrics, *widest.columns, *table.columns]))]
+        return stacked({name: each.leaderboard(metric) for name, each in self.items()})
 
     def scores(self, metric: str | None = None) -> xr.DataArray:
         """Final scores over `(problem, entry, seed)`, for the suite functions of `jaxrace.stats`.

@@ -10,6 +10,7 @@ import xarray as xr
 
 from jaxrace._results import lookup
 from jaxrace._results.display import interval
+from jaxrace._results.schema import default_metric
 from jaxrace._study import margins, schema
 from jaxrace._study.findings import UNEQUAL_WORK, UNSTABLE
 from jaxrace._values import SETS, cell, counted
@@ -65,7 +66,8 @@ def judge(report: xr.Dataset, tuning: xr.Dataset, a: str, b: str, metric: str) -
 def held_out_twin(report: xr.Dataset, metric: str) -> str | None:
     """The same metric on the test set, if there is one."""
     twin = f"test_{metric.removeprefix('val_')}"
-    return twin if twin in report else None
+    is_alike = twin in report and report[twin].attrs["better"] == report[metric].attrs["better"]
+    return twin if is_alike else None
 
 
 class _Pair:
@@ -190,7 +192,7 @@ def _remarks(pair: _Pair, tuning: xr.Dataset) -> Iterator[str]:
 
 def _basis(report: xr.Dataset, metric: str) -> Iterator[str]:
     """How many examples the metric was scored on, if it has any and the file says."""
-    name = choice.default_metric(report) if metric == "steps_to_target" else metric
+    name = default_metric(report) if metric == "steps_to_target" else metric
     prefix = max(filter(name.startswith, SETS), key=len)
     for sets in json.loads(report.attrs.get("examples", "[]")):
         scored, whole = sets[prefix]

@@ -1,6 +1,7 @@
 """Which minimum each start leads to."""
 
 import functools
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from matplotlib.patches import Patch
 
 from jaxrace._results import lookup
 from jaxrace._results.coordinates import swept_arguments
+from jaxrace._results.schema import default_metrics, recorded, unfinished
 from jaxrace._values import listing
 from jaxrace.plot import _cells
 from jaxrace.plot._ruler import Ruler
@@ -21,7 +23,7 @@ from jaxrace.plot._style import Canvas, Racer, varies
 _COLOURS = ("#77AADD", "#EE8866", "#EEDD88", "#44BB99", "#FFAABB", "#99DDFF", "#BBCC33", "#AAAA00")
 # A run has arrived within this share of the width of the starts.
 _NEAR = 0.02
-_DIVERGED, _NOT_ARRIVED = -1, -2
+_DIVERGED, _NOT_ARRIVED, _UNFINISHED = -1, -2, -3
 _HOW = 'race(sweep(problems.himmelblau, start=axis(points)), ..., keep="final")'
 
 
@@ -52,6 +54,7 @@ def field(data: xr.Dataset, problem: str | int | None, seed: int | None) -> Fiel
         if varies(data):
             title = f"{title}, seed {data['seed'].values[at_seed]}".removeprefix(", ")
         swept = swept_arguments(data, of="problems")[str(name)]
+        data = data.assign_attrs(default_metrics=json.dumps([default_metrics(data)[members[0]]]))
         data = data.isel(problem=slice(members[0], members[-1] + 1), seed=at_seed, drop=True)
         starts = _swept_starts(data, swept)
         labels = [key for key, value in data.coords.variables.items() if "problem" in value.dims]
@@ -59,8 +62,11 @@ def field(data: xr.Dataset, problem: str | int | None, seed: int | None) -> Fiel
         return Field(data, starts, int(members[0]), title)
 
     first, data = lookup.problem_position(data, problem), lookup.one_problem(data, problem)
-    starts = data["params"].values[0, :, 0] if "params" in data else np.zeros((1, 2))
-    if (starts == starts[0]).all():
+    data = data.isel(seed=recorded(data, 0)[0].any(axis=0)) if "unfinished" in data else data
+    starts = (
+        np.fmax.reduce(data["params"].values[:, :, 0]) if "params" in data else np.zeros((1, 2))
+    )
+    if (starts == starts[:1]).all():
         raise ValueError(
             f'Basins need many starts: {_HOW}, or keep="path" if each seed draws its own.'
         )
@@ -96,7 +102,7 @@ def draw(field: Field, racers: Sequence[Racer], minima: Any, within: float | Non
 
     names = {i: f"ends at ({x:.3g}, {y:.3g})" for i, (x, y) in enumerate(minima)}
     names = names if len(names) <= len(_COLOURS) else {}
-    failures = {_NOT_ARRIVED: "not arrived", _DIVERGED: "diverged"}
+    failures = {_NOT_ARRIVED: "not arrived", _DIVERGED: "diverged", _UNFINISHED: "unfinished"}
     names |= {k: name for k, name in failures.items() if any((o == k).any() for o in outcomes)}
     keys = [Patch(color=colours[kind], label=name) for kind, name in names.items()]
     remarks = [
@@ -132,16 +138,17 @@ def _outcomes(data: xr.Dataset, config: int, minima: np.ndarray, within: float) 
         distance = np.hypot(x - minimum[0], y - minimum[1])
         outcome[distance <= nearest] = number
         nearest = np.fmin(nearest, distance)
+    outcome[unfinished(run)[0]] = _UNFINISHED
     return np.where(run["diverged_at"].values >= 0, _DIVERGED, outcome)
 
 
 def _palette(count: int) -> np.ndarray:
-    """A colour for each minimum, and at the two negative indices one for each failure."""
+    """A colour for each minimum, and at the negative indices one for each failure."""
     basins: Any = _COLOURS[:count]
     if count > len(_COLOURS):
         hues = matplotlib.colormaps["hsv"](np.arange(count) * 0.618 % 1)
         basins = 0.45 + 0.55 * hues
-    return np.vstack([to_rgba_array(basins), to_rgba_array(["#dcdcdc", "#333333"])])
+    return np.vstack([to_rgba_array(basins), to_rgba_array(["#00000000", "#dcdcdc", "#333333"])])
 
 
 def _colour(colours: np.ndarray, outcome: np.ndarray, points: np.ndarray) -> np.ndarray:

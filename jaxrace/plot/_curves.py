@@ -10,7 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxrace.plot import _scales
 from jaxrace.plot._scales import Axis
-from jaxrace.plot._style import Canvas, Racer, divergence, subject, varies
+from jaxrace.plot._style import Canvas, Racer, divergence, progress, subject, varies
+from jaxrace.plot._window import held
 from jaxrace.stats import _choice as choice
 from jaxrace.stats._choice import curve_metric
 
@@ -31,7 +32,7 @@ def draw(
     metric = curve_metric(data, metric)
     sign = choice.sign(data, metric)
     runs = (data.variables[metric][racer.position].values for racer in racers)
-    costs = np.stack([_scales.spread(run, band, sign, axis=0) for run in runs])
+    costs = np.stack([_spread_so_far(run, band, sign) for run in runs])
     axis = fit_axis(data, metric, costs)
     shading = _scales.shading(data, band)
 
@@ -47,12 +48,26 @@ def draw(
     title = subject(data)
     if varies(data):
         title = f"{title}\nmedian of {data.sizes['seed']:,} seeds{shading}".lstrip()
+    diverged_at = data["diverged_at"].values
     remarks = [
-        divergence(data["diverged_at"].values[racer.position])
+        "; ".join(
+            filter(None, [divergence(diverged_at[racer.position]), progress(data, racer.position)])
+        )
         or ("" if axis.bottom <= end <= axis.top else f"ends off the scale, at {end:.3g}")
         for racer, end in zip(racers, sign * costs[:, 1, -1], strict=True)
     ]
     return canvas.finish(racers, remarks, title=title, xlabel="step", ylabel=metric)
+
+
+def _spread_so_far(runs: np.ndarray, band: _scales.Band, sign: int) -> np.ndarray:
+    """The band and median of (seed, step) values, at each step over the seeds that got there."""
+    if not np.isnan(runs).any():
+        return _scales.spread(runs, band, sign, axis=0)
+    counts, ordered = (~np.isnan(runs)).sum(axis=0), np.sort(runs, axis=0)  # NaN sorts last
+    costs = np.full((3, runs.shape[1]), np.nan)
+    for count in np.unique(counts[counts > 0]):
+        costs[:, counts == count] = _scales.spread(ordered[:count, counts == count], band, sign, 0)
+    return costs
 
 
 def prepare(ax: Axes, steps: np.ndarray, axis: Axis) -> None:
@@ -72,7 +87,12 @@ class Curve:
         self.artists = [self._line, self._mark]
 
     def show(self, steps: np.ndarray, values: np.ndarray, axis: Axis) -> None:
+        count = len(np.trim_zeros(~np.isnan(values), "b"))  # An unfinished run ends early.
+        steps, values = steps[:count], values[:count]
         self._line.set_data(steps, axis.drawable(values))
+        if not count:
+            self._mark.set_data([], [])
+            return
         self._mark.set_data(*np.c_[_end(self._ax, steps, values, axis)].T)
         self._mark.set(**self._racer.dot() if axis.is_sound(values[-1]) else self._racer.cross())
 
@@ -101,6 +121,7 @@ def _end(ax: Axes, steps: np.ndarray, curve: np.ndarray, axis: Axis) -> tuple[fl
 
 def fit_axis(data: xr.Dataset, metric: str, costs: np.ndarray) -> Axis:
     """A scale and limits for (racer, quantile, step) costs that runaway curves do not stretch."""
+    costs = held(costs)
     finite, sign = costs[np.isfinite(costs)], choice.sign(data, metric)
     if not len(finite):
         return Axis("linear", {}, 0, 1, sign)

@@ -19,7 +19,7 @@ from jaxrace.plot._scores import Scores
 from jaxrace.plot._style import Canvas, Racer, subject
 
 # None is dark, since on the map they lie next to the dark end of the scale.
-_WORSE, _UNFINISHED, _DIVERGED = "#a6a6a6", "#dcdcdc", "#f2b8b5"
+_WORSE, _SHORT, _DIVERGED = "#a6a6a6", "#dcdcdc", "#f2b8b5"
 
 
 def draw(
@@ -89,7 +89,7 @@ class _Palette:
         self._scores = scores
         costs = scores.cost[positions]
         finite = costs[np.isfinite(costs)]
-        has_gained = costs.min() < scores.start
+        has_gained = (costs < scores.start).any()
         # Rounding must not decide whether a run that stood still got worse.
         self._limit = scores.start + 1e-3 * abs(scores.start) if has_gained else np.inf
         self._kinds = np.unique(self._kind(positions))
@@ -99,11 +99,12 @@ class _Palette:
         )
         norm: Any = self._colours.norm
         best, end = (norm.vmin, "min") if scores.sign > 0 else (-norm.vmax, "max")
-        self._extend = end if costs.min() < best else "neither"
+        self._extend = end if (costs < best).any() else "neither"
         self._others = {
             1: ("worse than the start", _WORSE),
-            2: (scores.shortfall, _UNFINISHED),
+            2: (scores.shortfall, _SHORT),
             3: ("diverged", _DIVERGED),
+            4: ("unfinished", "#00000000"),
         }
 
     def colours(self, positions: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -133,7 +134,9 @@ class _Palette:
 
     def _kind(self, positions: np.ndarray) -> np.ndarray:
         cost, diverged = self._scores.cost[positions], self._scores.diverged[positions]
-        return np.select([diverged, np.isposinf(cost), cost > self._limit], [3, 2, 1], 0)
+        return np.select(
+            [np.isnan(cost), diverged, np.isposinf(cost), cost > self._limit], [4, 3, 2, 1], 0
+        )
 
 
 def _norm(costs: np.ndarray, sign: int) -> Normalize:

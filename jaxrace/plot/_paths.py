@@ -36,6 +36,7 @@ def draw(scene: Scene, panels: bool, ax: Any) -> Any:
     _, racers, tracks, landscape, window = scene
     canvas = Canvas(ax, len(racers), panels, size=(4.7 * (shape(window) or 1.2) + 0.7, 5.4))
     starts = np.unique(tracks.points[:, :, 0].reshape(-1, 2), axis=0)
+    starts = starts[~np.isnan(starts).any(axis=1)]
     for axes in canvas.axes:
         keys = prepare(axes, landscape, window)
         size: Any = {} if len(starts) == 1 else {"markersize": 5}

@@ -56,7 +56,7 @@ class Plots:
         """A metric against steps: the median over seeds, and a band between two quantiles.
 
         Args:
-            metric: What to draw; by default `val_loss` where there is one, else `loss`.
+            metric: What to draw; by default the one that ranks.
             band: The two quantiles, or None for no band.
         """
         from jaxrace.plot import _curves, _style

@@ -9,7 +9,7 @@ import xarray as xr
 from jaxrace._results import lookup
 from jaxrace._results.landscape import Landscape
 from jaxrace.plot import _window
-from jaxrace.plot._style import Racer, divergence, subject, varies
+from jaxrace.plot._style import Racer, divergence, progress, subject, varies
 from jaxrace.plot._window import inside
 
 
@@ -50,6 +50,7 @@ class Scene(NamedTuple):
         tracks, all_seeds = self.tracks, self.data["diverged_at"].values
         return [
             divergence(tracks.diverged_at[i, :1])
+            or progress(self.data, racer.position)
             or ("" if inside(tracks.points[i, 0, -1], self.window) else "ends outside the picture")
             or (divergence(all_seeds[racer.position]) if len(tracks.seeds) > 1 else "")
             for i, racer in enumerate(self.racers)
@@ -67,7 +68,7 @@ def tracks(
     else:
         seeds = np.arange(min(data.sizes["seed"], _window.MOST_SEEDS if varies(data) else 1))
     runs = data.isel(config=[racer.position for racer in racers], seed=seeds)
-    points, names = _plane(runs["params"].values, coordinates)
+    points, names = _plane(_window.paths_so_far(runs), coordinates)
     return Tracks(points, runs["diverged_at"].values, _window.wild_runs(runs), seeds, names)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from jaxrace._results import coordinates, lookup
-from jaxrace._results.schema import TO_TARGET
+from jaxrace._results.schema import TO_TARGET, default_metric, per_run
 from jaxrace.plot import _style
 from jaxrace.stats import _choice as choice
 from jaxrace.stats._robust import interquartile_mean
@@ -19,7 +19,7 @@ class Scores:
 
     Attributes:
         runs: The cost of each (config, seed).
-        cost: The interquartile mean of each configuration's.
+        cost: The interquartile mean of each configuration's; NaN while a seed is unfinished.
         diverged: Whether divergence made that infinite.
         start: The cost before the first step, or inf for a count up to the target.
     """
@@ -37,19 +37,20 @@ class Scores:
         if isinstance(entries, str) and entries not in self.swept and entries in data.coords:
             raise ValueError(f"{entries!r} is an argument, not an entry. Pass it as x={entries!r}.")
         self._data = data
+        is_running = choice.require_finished(data)[0]
         self.racers = _style.racers(data, entries, config, metric)
         groups = lookup.entry_positions(data)
         self.positions = matching(data, {r.name: groups[r.name] for r in self.racers}, config or {})
 
         outcomes = choice.outcomes(data, metric)
-        self.metric = metric or choice.default_metric(data)
+        self.metric = metric or default_metric(data)
         self.sign = choice.sign(data, self.metric)
         self.runs = outcomes.cost[0]
         self.cost = interquartile_mean(self.runs)
         self.diverged = np.isposinf(self.cost) & choice.too_often(outcomes.diverged[0])
         self.start = np.inf
         if "step" in data[self.metric].dims:
-            first = self.sign * choice.per_run(data, self.metric, step=0)[0, 0]
+            first = self.sign * per_run(data, self.metric, step=0)[0, is_running.argmin()]
             self.start = float(interquartile_mean(first))
 
     def values(self, entry: str, argument: str) -> np.ndarray:

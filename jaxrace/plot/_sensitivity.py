@@ -13,7 +13,7 @@ from jaxrace.plot import _scales
 from jaxrace.plot._ruler import Ruler
 from jaxrace.plot._scales import Axis, Band
 from jaxrace.plot._scores import Scores
-from jaxrace.plot._style import Canvas, Racer, subject
+from jaxrace.plot._style import Canvas, Racer, progress, subject
 
 _HEADROOM = 10.0
 _MOST_POINTS, _MOST_DOTS, _MOST_CROSSES = 1000, 3000, 40
@@ -54,7 +54,9 @@ def draw(data: xr.Dataset, scores: Scores, x: str | None, band: Band, panels: bo
         axes.autoscale(axis="x")
     rows, remarks = 0, []
     for racer, axes, profile in zip(scores.racers, canvas.of_racer, profiles, strict=True):
-        remarks.append(_remark(scores, racer, profile, x))
+        remarks.append(
+            progress(data, scores.positions[racer.name]) or _remark(scores, racer, profile, x)
+        )
         if profile.x is None:
             level = np.clip(scores.sign * profile.costs[1, 0], axis.bottom, axis.top)
             if profile.costs[1, 0] < np.inf:

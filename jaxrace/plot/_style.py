@@ -15,7 +15,8 @@ from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
 from jaxrace._results import coordinates
-from jaxrace._values import cell
+from jaxrace._results.schema import unfinished
+from jaxrace._values import cell, counted
 from jaxrace.stats._selection import ConfigChoice, select
 
 # Six of Okabe and Ito's colours, then six more. None is very dark or very pale: under a dark style
@@ -104,6 +105,12 @@ def divergence(diverged_at: np.ndarray) -> str:
     if len(steps) == len(diverged_at):
         return f"diverged {when}"
     return f"{len(steps):,} of {len(diverged_at):,} seeds diverged {when}"
+
+
+def progress(data: xr.Dataset, positions: int | np.ndarray) -> str:
+    """Words for the runs of some configurations that are unfinished, if any are."""
+    marks = unfinished(data)[0, positions]
+    return f"{marks.sum():,} of {counted(marks.size, 'run')} unfinished" if marks.any() else ""
 
 
 def captions(racers: Sequence[Racer], remarks: Sequence[str]) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from jaxrace._results.schema import recorded, unfinished
 from jaxrace.stats import _choice as choice
 from jaxrace.stats._selection import select
 
@@ -22,8 +23,8 @@ def choose(
     if "params" in data:
         data = data.isel(problem=problem, missing_dims="ignore")
         data = data.isel(config=select(data), seed=slice(MOST_SEEDS))
-        paths = data["params"].values.reshape(-1, data.sizes["step"], 2)
-        is_wild = wild_runs(data).ravel()
+        has_begun = recorded(data, 0)[0]
+        paths, is_wild = paths_so_far(data)[has_begun], wild_runs(data)[has_begun]
     if bounds is None:
         return around(paths, is_wild, minima)
     return bounds if inside(paths[:, 0], bounds).all() else around(paths, is_wild, bounds)
@@ -47,6 +48,19 @@ def around(paths: np.ndarray, is_wild: np.ndarray, landmarks: np.ndarray) -> np.
     # A sliver of a window would show nothing of the landscape.
     margin = np.maximum(_MARGIN * (high - low), (0.8 * widest - (high - low)) / 2)
     return np.array([low - margin, high + margin])
+
+
+def held(values: np.ndarray, axis: int = -1) -> np.ndarray:
+    """Values over steps, with each NaN replaced by the last value before it."""
+    values = np.moveaxis(values, axis, -1)
+    last = np.maximum.accumulate(np.where(np.isnan(values), 0, np.arange(values.shape[-1])), -1)
+    return np.moveaxis(np.take_along_axis(values, last, -1), -1, axis)
+
+
+def paths_so_far(data: xr.Dataset) -> np.ndarray:
+    """One problem's paths, on which an unfinished run waits where it has got to."""
+    paths, marks = data["params"].values, unfinished(data)[0, :, :, None, None]
+    return np.where(marks, held(paths, axis=2), paths) if marks.any() else paths
 
 
 def from_bounds(bounds: Any) -> np.ndarray | None:

@@ -1,11 +1,23 @@
 """Choosing among configurations, and scoring the choice without the winner's curse."""
 
+import itertools
+import sys
+import traceback
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from jaxrace._results import lookup, reshape
+from jaxrace._results.schema import (
+    default_metric,
+    default_metrics,
+    per_run,
+    progress_metrics,
+    unfinished,
+)
+from jaxrace._values import counted
 from jaxrace.stats._robust import interquartile_mean
 
 # A loss that rises by this many times the problem's own scale is diverging, only slowly.
@@ -24,7 +36,9 @@ class Outcomes(NamedTuple):
 
     cost: np.ndarray  # the ranking metric, negated if higher is better; inf after divergence
     diverged: np.ndarray
-    tie_break: np.ndarray | None  # the final loss, if it is not the ranking metric already
+    tie_break: (
+        np.ndarray | None
+    )  # the default metric's cost, if that is not the ranking metric already
 
     def all_diverged(self) -> np.ndarray:
         """For each problem, whether every configuration lost over a quarter of its seeds."""
@@ -36,27 +50,61 @@ class Outcomes(NamedTuple):
         return Outcomes(self.cost[part], self.diverged[part], tie_break)
 
 
-def per_run(data: xr.Dataset, name: str, step: int = -1) -> np.ndarray:
-    """A variable as a (problem, config, seed) array, at one recorded step if it has steps."""
-    variable = data.variables[name].isel(step=step, missing_dims="ignore")
-    return variable.values if "problem" in variable.dims else variable.values[None]
-
-
-def sign(data: xr.Dataset, metric: str | None) -> int:
+def sign(data: xr.Dataset, metric: str) -> int:
     """The factor that turns a metric into a cost, and back."""
-    return -1 if metric is not None and data[metric].attrs["better"] == "higher" else 1
+    return -1 if data[metric].attrs["better"] == "higher" else 1
 
 
-def default_metrics(data: xr.Dataset) -> np.ndarray:
-    """The name of the metric that ranks each problem when the user names none."""
-    if "val_loss" not in data:
-        return np.full(data.sizes.get("problem", 1), "loss")
-    return np.where(np.isnan(per_run(data, "val_loss")).any(axis=(1, 2)), "loss", "val_loss")
+def _costs(data: xr.Dataset, metrics: np.ndarray, step: int = -1) -> np.ndarray:
+    """Each problem's own metric at one step, as (problem, config, seed) costs."""
+    first, *others = np.unique(metrics)
+    cost = sign(data, first) * per_run(data, first, step)
+    for name in others:
+        is_own = (metrics == name)[:, None, None]
+        cost = np.where(is_own, sign(data, name) * per_run(data, name, step), cost)
+    return cost
 
 
-def default_metric(data: xr.Dataset) -> str:
-    """That of a single problem."""
-    return str(default_metrics(data)[0])
+def finished(
+    data: xr.Dataset, among: np.ndarray | None = None, of: str = "this race"
+) -> np.ndarray:
+    """The positions of the configurations that can rank on some problem: all their seeds ended.
+
+    It warns of any others, and raises ValueError if there are only those.
+    """
+    among = np.arange(data.sizes["config"]) if among is None else among
+    if not (is_running := require_finished(data, among, of)).any():
+        return among
+    warnings.warn(
+        f"{counted(int(is_running.sum()), 'unfinished configuration')} left out, of the "
+        f"{is_running.size:,} in {of}.",
+        stacklevel=_outside_jaxrace(),
+    )
+    return among[~is_running.all(axis=0)]
+
+
+def require_finished(
+    data: xr.Dataset, among: np.ndarray | slice = slice(None), of: str = "this race"
+) -> np.ndarray:
+    """Which (problem, config) pairs have an unfinished seed. Raises ValueError if all do."""
+    is_running = np.any(unfinished(data)[:, among], axis=-1)
+    if is_running.all():
+        raise ValueError(
+            f"No configuration of {of} has finished all its seeds, so none can be ranked. Load "
+            "the checkpoint again later, or select steps that all runs have passed, as in "
+            "`jaxrace.Result(result.data.sel(step=slice(0, 100)))`."
+        )
+    return is_running
+
+
+def _outside_jaxrace() -> int:
+    """The stack level of the user's call, for a warning from the caller of this."""
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1))
+    )
+    return 1 + sum(
+        1 for _ in itertools.takewhile(lambda name: name.startswith("jaxrace."), modules)
+    )
 
 
 def curve_metric(data: xr.Dataset, metric: str | None) -> str:
@@ -67,18 +115,14 @@ def curve_metric(data: xr.Dataset, metric: str | None) -> str:
 
 
 def final_costs(data: xr.Dataset, metric: str | None) -> np.ndarray:
-    """Each run's last value of a metric as a cost; NaN in problems that lack the metric."""
-    if metric is not None:
-        cost = sign(data, lookup.ranking_metric(data, metric)) * per_run(data, metric)
-        if metric == "evaluations_to_target":  # Work that was not counted cannot win.
-            cost = np.where(np.isnan(cost), np.inf, cost)
-    elif "val_loss" in data:
-        is_validated = (default_metrics(data) == "val_loss")[:, None, None]
-        cost = np.where(is_validated, per_run(data, "val_loss"), per_run(data, "loss"))
-    else:
-        cost = per_run(data, "loss")
+    """Each run's last value of a metric as a cost; NaN if it is unfinished or lacks the metric."""
+    metrics = default_metrics(data) if metric is None else [lookup.ranking_metric(data, metric)]
+    cost = _costs(data, np.asarray(metrics))
+    if metric == "evaluations_to_target":  # Work that was not counted cannot win.
+        cost = np.where(np.isnan(cost), np.inf, cost)
     # A run that reached the target and then diverged has a finite steps_to_target.
-    return np.where((per_run(data, "diverged_at") >= 0) & ~np.isnan(cost), np.inf, cost)
+    cost = np.where((per_run(data, "diverged_at") >= 0) & ~np.isnan(cost), np.inf, cost)
+    return np.where(unfinished(data), np.nan, cost) if "unfinished" in data else cost
 
 
 def starting_costs(data: xr.Dataset, metric: str) -> np.ndarray:
@@ -91,7 +135,8 @@ def starting_costs(data: xr.Dataset, metric: str) -> np.ndarray:
 
 
 def outcomes(data: xr.Dataset, metric: str | None) -> Outcomes:
-    if metric is not None and lookup.metric_name(data, metric).startswith("test_"):
+    is_test = metric is not None and lookup.metric_name(data, metric).startswith("test_")
+    if is_test and metric not in default_metrics(data):
         raise ValueError(
             f"Choosing by {metric!r} would fit the test set and overstate the winner. Rank by a "
             f"validation metric, and read the test score with `table(metric={metric!r})`."
@@ -103,14 +148,17 @@ def outcomes(data: xr.Dataset, metric: str | None) -> Outcomes:
 def score(data: xr.Dataset, metric: str | None = None) -> xr.DataArray:
     """The interquartile mean over seeds of each configuration's final metric.
 
-    The default metric is `val_loss` where there is one, else `loss`. The score is the worst value
-    (an infinity) once more than a quarter of the seeds have diverged.
+    The default metric is the one that ranks. The score is the worst value (an infinity) once more
+    than a quarter of the seeds have diverged, and NaN while any seed is unfinished.
     """
     data = reshape.as_of_last_step(data)
-    scores = sign(data, metric) * interquartile_mean(final_costs(data, metric))
+    finished(data)
+    costs = interquartile_mean(final_costs(data, metric))
+    names = default_metrics(data).tolist() if metric is None else [metric]
+    signs = {name: sign(data, name) for name in sorted(set(names))}
+    scores = np.array([[signs[name]] for name in names]) * costs
     template = data["diverged_at"].isel(seed=0, drop=True)
-    name = metric or " or ".join(np.unique(default_metrics(data)))
-    return template.copy(data=scores.reshape(template.shape)).rename(name)
+    return template.copy(data=scores.reshape(template.shape)).rename(" or ".join(signs))
 
 
 def order(
@@ -128,7 +176,7 @@ def too_often(failed: np.ndarray) -> np.ndarray:
 def choose(runs: Outcomes, allowed: np.ndarray | None = None) -> np.ndarray:
     """The best configuration of each problem, among those `allowed`.
 
-    Ties go to the one that diverged less often, then to the lower loss, then to the first.
+    Ties go to the one that diverged less often, then by the default metric, then to the first.
     """
     keys = [interquartile_mean(runs.cost), runs.diverged.sum(axis=-1)]
     if runs.tie_break is not None:
@@ -145,28 +193,29 @@ def pick(array: np.ndarray, configs: np.ndarray) -> np.ndarray:
 
 
 def blown_up(data: xr.Dataset) -> np.ndarray:
-    """Runs whose loss ended far above where it began, whether or not it overflowed.
+    """Runs whose loss, or other cost, ended far above where it began, even if still finite.
 
     The scale is the most that any run on the problem came down, which a constant added to the
     loss does not change. Where none came down, it is `_own_scale`.
     """
-    first, last = per_run(data, "loss", 0), per_run(data, "loss")
+    metrics = progress_metrics(data)
+    first, last = _costs(data, metrics, 0), _costs(data, metrics)
     with np.errstate(invalid="ignore", over="ignore"):
         rise = last - first
         scale = -rise.min(axis=(1, 2), keepdims=True, where=np.isfinite(rise), initial=0)
         if not scale.all():
-            scale = np.where(scale > 0, scale, _own_scale(data, first))
+            scale = np.where(scale > 0, scale, _own_scale(data, metrics, first))
         return rise / _BLOW_UP > scale
 
 
-def _own_scale(data: xr.Dataset, first: np.ndarray) -> np.ndarray:
+def _own_scale(data: xr.Dataset, metrics: np.ndarray, first: np.ndarray) -> np.ndarray:
     """How far each loss moved in the first half of its run, or the size of its start if less."""
     size = np.where(first == 0, 1, np.abs(first))
     steps = np.atleast_1d(data.get("step", 0))
     early = np.flatnonzero((steps > steps[0]) & (steps <= (steps[0] + steps[-1]) / 2))
     moved = np.zeros_like(size)
     for step in early[:: -1 - len(early) // _EARLY_STEPS_READ]:
-        moved = np.maximum(moved, np.abs(per_run(data, "loss", step) - first))
+        moved = np.fmax(moved, np.abs(_costs(data, metrics, step) - first))
     return np.where(moved > 0, np.minimum(moved, size), size)
 
 

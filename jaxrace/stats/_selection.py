@@ -7,9 +7,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrace._results import coordinates, lookup
+from jaxrace._results import coordinates, lookup, reshape
+from jaxrace._results.schema import default_metric, recorded, unfinished
 from jaxrace._values import is_number, label, listing, to_python
-from jaxrace.stats._choice import choose, outcomes
+from jaxrace.stats._choice import Outcomes, choose, finished, outcomes
 from jaxrace.stats._robust import interquartile_mean
 
 ConfigChoice = int | Iterable[int] | Mapping[str, Any] | None
@@ -17,7 +18,7 @@ ConfigChoice = int | Iterable[int] | Mapping[str, Any] | None
 
 def best_position(data: xr.Dataset, entry: str, metric: str | None) -> int:
     """The position of an entry's best configuration. Raises ValueError if none is sound."""
-    positions = lookup.entry_positions(data)[entry]
+    positions = finished(data, lookup.entry_positions(data)[entry], repr(entry))
     runs = outcomes(data, metric).take(positions)
     winner = int(choose(runs)[0])
     if np.isposinf(interquartile_mean(runs.cost[0, winner])):
@@ -27,8 +28,8 @@ def best_position(data: xr.Dataset, entry: str, metric: str | None) -> int:
                 "so none is best. Try smaller learning rates; `data.diverged_at` has the steps."
             )
         raise ValueError(
-            f"No configuration of {entry!r} has a finite {metric or 'loss'} on three quarters of "
-            "the seeds, so none is best. Try more steps, or rank by another metric."
+            f"No configuration of {entry!r} has a finite {metric or default_metric(data)} on three "
+            "quarters of the seeds, so none is best. Try more steps, or rank by another metric."
         )
     return int(positions[winner])
 
@@ -60,7 +61,22 @@ def select(
             raise ValueError(f"config={config!r} does not belong to {listing(groups)}.")
         return positions
     runs = outcomes(data, metric)
-    return [int(positions[choose(runs.take(positions))[0]]) for positions in groups.values()]
+    return [_leader(data, runs, positions) for positions in groups.values()]
+
+
+def _leader(data: xr.Dataset, runs: Outcomes, positions: np.ndarray) -> int:
+    """The best finished configuration; while there is none, the best of those furthest along."""
+    if "unfinished" in data:
+        is_done = ~np.any(unfinished(data)[0, positions], axis=-1)
+        if not is_done.any():
+            has_begun = recorded(data, 0)[0, positions]
+            positions = positions[has_begun.sum(axis=1) == has_begun.sum(axis=1).max()]
+            seeds = np.flatnonzero(recorded(data, 0)[0, positions].all(axis=0))
+            begun = data.isel(config=positions, seed=seeds)
+            so_far = reshape.as_far_as_all_got(begun) if len(seeds) else None
+            return int(positions[0 if so_far is None else choose(outcomes(so_far, None))[0]])
+        positions = positions[is_done]
+    return int(positions[choose(runs.take(positions))[0]])
 
 
 def matching(

@@ -5,6 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._results import coordinates, lookup, reshape
+from jaxrace._results.schema import default_metric
 from jaxrace.stats import _choice as choice
 from jaxrace.stats._robust import interquartile_mean
 
@@ -89,7 +90,9 @@ def shared_costs(
             f"study.tuning.data, not a {type(data).__name__}."
         )
     data = lookup.one_problem(reshape.as_of_last_step(data), problem)
-    metric = metric or data.attrs.get("metric") or choice.default_metric(data)
+    if "unfinished" in data:
+        data = data.isel(config=choice.finished(data))
+    metric = metric or data.attrs.get("metric") or default_metric(data)
     costs = choice.outcomes(data, metric).cost[0]
     shared = ~np.isnan(costs).any(axis=0)
     if not shared.any():

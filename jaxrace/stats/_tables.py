@@ -1,6 +1,6 @@
 """The leaderboard, and the table of a metric over steps."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,17 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._results import coordinates, lookup, reshape
-from jaxrace._results.schema import TO_TARGET
+from jaxrace._results.schema import (
+    TO_TARGET,
+    curve_names,
+    default_metric,
+    default_metrics,
+    has_metric,
+    per_run,
+    progress_metrics,
+    unfinished,
+)
+from jaxrace._values import counted
 from jaxrace.stats import _choice as choice
 from jaxrace.stats._robust import interquartile_mean
 from jaxrace.stats._selection import select
@@ -18,7 +28,6 @@ _ONE_SEED = "optimistic: one seed both chose and scored"
 _UNSTABLE = "unstable: fails on held-out seeds"
 _ALL_DIVERGED = "every configuration diverged"
 _UNEQUAL_WORK = "does more than one gradient a step"
-_RAN_AWAY = "ended far above its start"
 _OVERFLOWED = "overflowed, so it may be frozen"
 
 
@@ -29,6 +38,40 @@ def leaderboard(
     data = reshape.as_of_last_step(data)
     if problem is not None:
         data = lookup.one_problem(data, problem)
+    if not choice.require_finished(data).any():
+        return _board(data, metric)
+    if "problem" not in data.dims:
+        return _board_so_far(data, metric)
+    is_curve = metric is not None and lookup.metric_name(data, metric) in curve_names(data)
+    labels = data.indexes["problem"][has_metric(data, str(metric)) if is_curve else slice(None)]
+    boards = {label: _board_so_far(lookup.one_problem(data, label), metric) for label in labels}
+    return stacked(boards)
+
+
+def stacked(boards: Mapping[Any, pd.DataFrame]) -> pd.DataFrame:
+    """The leaderboards of several problems as one, with all their scores first."""
+    table = pd.concat(boards, names=["problem"])
+    metrics = [board.columns[0] for board in boards.values()]
+    widest = max(boards.values(), key=lambda board: len(board.columns))
+    return table[list(dict.fromkeys([*metrics, *widest.columns, *table.columns]))]
+
+
+def _board_so_far(data: xr.Dataset, metric: str | None) -> pd.DataFrame:
+    """One problem's finished configurations. An entry that has none comes last, with no score."""
+    is_running, groups = np.any(unfinished(data)[0], axis=-1), lookup.entry_positions(data)
+    board = pd.DataFrame({metric or default_metric(data): [], "config": [], "note": []})
+    if not is_running.all():
+        board = _board(data.isel(config=~is_running), metric)
+    board = board.reindex(pd.Index(dict.fromkeys([*board.index, *groups]), name="entry"))
+    notes = board["note"].astype(object).where(board["config"].notna(), "").to_dict()
+    for entry, positions in groups.items():
+        if count := int(is_running[positions].sum()):
+            left_out = f"{counted(count, 'unfinished configuration')} left out"
+            notes[entry] = "; ".join(filter(None, [notes[entry], left_out]))
+    return board.assign(config=board["config"].astype("Int64"), note=list(notes.values()))
+
+
+def _board(data: xr.Dataset, metric: str | None) -> pd.DataFrame:
     runs = choice.outcomes(data, metric)
     blown_up = choice.blown_up(data)
     failed = np.isposinf(runs.cost) | blown_up
@@ -49,9 +92,12 @@ def leaderboard(
     config, cost, note, diverged = (a[problems, entries] for a in (config, cost, note, diverged))
 
     if metric is None:
-        metrics = choice.default_metrics(data)[problems]
-        names = [name for name in ("val_loss", "loss") if (metrics == name).any()]
-        columns: dict[str, Any] = {name: np.where(metrics == name, cost, np.nan) for name in names}
+        metrics = default_metrics(data)[problems]
+        names = sorted(dict.fromkeys(metrics.tolist()), key=lambda name: name != "val_loss")
+        columns: dict[str, Any] = {
+            name: np.where(metrics == name, choice.sign(data, name) * cost, np.nan)
+            for name in names
+        }
     else:
         columns = {metric: choice.sign(data, metric) * cost}
     columns["configurations"] = np.array([len(group) for group in groups.values()])[entries]
@@ -67,9 +113,11 @@ def leaderboard(
             columns[metric] = np.where(np.isnan(work) & np.isposinf(cost), np.nan, cost)
     # A score ignores a quarter of the seeds, and where more diverged that is plain to see.
     went_wrong = choice.too_often((blown_up | runs.diverged)[problems, config])
-    note = _with_note(note, went_wrong & (diverged <= 0.25), _RAN_AWAY)
+    for name in np.unique(watched := progress_metrics(data)[problems]):
+        text = f"ended far {'above' if choice.sign(data, name) > 0 else 'below'} its start"
+        note = _with_note(note, went_wrong & (diverged <= 0.25) & (watched == name), text)
     if "overflowed" in data:
-        overflowed = choice.per_run(data, "overflowed")[problems, config]
+        overflowed = per_run(data, "overflowed")[problems, config]
         note = _with_note(note, overflowed.any(axis=-1), _OVERFLOWED)
     if metric in TO_TARGET:
         note = _with_note(note, is_tied & np.isfinite(cost), f"tied on {metric}")
@@ -87,9 +135,9 @@ def _with_note(notes: np.ndarray, applies: np.ndarray, text: str) -> np.ndarray:
 
 def _mean_work(data: xr.Dataset, rows: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
     """The mean gradients of the seeds that arrived or finished, or inf if none did."""
-    evaluations = choice.per_run(data, "gradient_evaluations")[rows]
+    evaluations = per_run(data, "gradient_evaluations")[rows]
     if "evaluations_to_target" in data:
-        to_target = choice.per_run(data, "evaluations_to_target")[rows]
+        to_target = per_run(data, "evaluations_to_target")[rows]
         evaluations = np.where(np.isposinf(to_target), evaluations, to_target)
     finished = ~np.isposinf(evaluations)
     total, count = evaluations.sum(axis=-1, where=finished), finished.sum(axis=-1)
@@ -128,6 +176,8 @@ def table(
     """A metric at some steps for each entry of a result's Dataset. See `Result.table`."""
     data = lookup.one_problem(reshape.as_of_last_step(data), problem)
     metric = choice.curve_metric(data, metric)
+    if "unfinished" in data:
+        data = data.isel(config=choice.finished(data))
     rows = _milestones(data["step"].values) if steps is None else lookup.step_positions(data, steps)
     configs = select(data, metric=by)
     values = data.variables[metric].isel(config=configs, step=rows).values

@@ -66,11 +66,12 @@ class Race:
         overflowed = ends.pop("overflowed", np.False_)
         counts = {n: ends.pop(n, None) for n in ("steps_to_target", "gradient_evaluations")}
         attrs = {"problem": "scripted", "steps": steps, "deterministic": 0, "dtype": "float32"}
+        has_diverged = np.isposinf(ends["loss"] if "loss" in ends else -ends["reward"])
         progress(1.0)
         data = build_dataset(
             metrics={n: np.stack(np.broadcast_arrays(self.start, x), -1) for n, x in ends.items()},
             better={name: "higher" if name.endswith("reward") else "lower" for name in ends},
-            diverged_at=np.where(np.isposinf(ends["loss"]), 1, -1),
+            diverged_at=np.where(has_diverged, 1, -1),
             entries=entries,
             seeds=np.array(seeds),
             steps=np.array([0, steps]),
