@@ -119,7 +119,7 @@ class _Explorer:
         data = lookup.one_problem(result.data, None)
         if is_new_function:
             is_plane = data.sizes.get("coordinate") == 2
-            scene = result.plot._scene() if is_plane else None
+            scene = result.plot._scene_of() if is_plane else None
             self._picture = LivePicture(data, scene)
             if scene is not None:
                 self._problem.limit_start(scene.window)

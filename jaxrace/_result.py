@@ -4,7 +4,7 @@ import functools
 import json
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -17,9 +17,12 @@ from jaxrace._results.landscape import Frame, Landscape
 from jaxrace._results.schema import recorded, unfinished
 from jaxrace._search.sweep import Sweep
 from jaxrace._values import counted, listing, snapshot
-from jaxrace.plot import Plots, _window
+from jaxrace.plot import _window
 from jaxrace.stats._choice import finished
 from jaxrace.stats._selection import best_position, matching, select
+
+if TYPE_CHECKING:
+    from jaxrace.plot._plots import Plots
 
 # Sampling a landscape compiles the problem, so a file holds no more of them than this.
 _MOST_SAVED_LANDSCAPES = 36
@@ -66,8 +69,10 @@ class Result(Summarised):
         self._landscapes: dict[int, Landscape | None] = dict(landscapes or {})
 
     @property
-    def plot(self) -> Plots:
+    def plot(self) -> "Plots":
         """Pictures of the race, such as `plot.curves()`, `plot.paths()` and `plot.heatmap()`."""
+        from jaxrace.plot._plots import Plots
+
         return Plots(self.data, self._landscape)
 
     def leaderboard(

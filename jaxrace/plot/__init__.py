@@ -1,5 +1,1 @@
-"""Pictures of a result's Dataset. matplotlib is imported when the first one is drawn."""
-
-from jaxrace.plot._plots import Plots
-
-__all__ = ["Plots"]
+"""Pictures of results. They, and matplotlib, are imported when `.plot` is first used."""

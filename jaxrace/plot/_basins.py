@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import matplotlib
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
@@ -17,7 +18,7 @@ from jaxrace._results.schema import default_metrics, recorded, unfinished
 from jaxrace._values import listing
 from jaxrace.plot import _cells
 from jaxrace.plot._ruler import Ruler
-from jaxrace.plot._style import Canvas, Racer, varies
+from jaxrace.plot._style import Canvas, Panels, Racer, varies
 
 # From Paul Tol's light scheme. They are paler than the entries' colours, as they name no entry.
 _COLOURS = ("#77AADD", "#EE8866", "#EEDD88", "#44BB99", "#FFAABB", "#99DDFF", "#BBCC33", "#AAAA00")
@@ -85,7 +86,9 @@ def _swept_starts(data: xr.Dataset, swept: Sequence[str]) -> np.ndarray:
     )
 
 
-def draw(field: Field, racers: Sequence[Racer], minima: Any, within: float | None, ax: Any) -> Any:
+def draw(
+    field: Field, racers: Sequence[Racer], minima: Any, within: float | None, ax: Panels | None
+) -> Axes | np.ndarray:
     minima, within = _checked(minima, within, field.starts)
     colours = _palette(len(minima))
     outcomes = [_outcomes(field.data, racer.position, minima, within) for racer in racers]

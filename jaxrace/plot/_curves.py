@@ -1,7 +1,6 @@
 """A metric against steps."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -10,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxrace.plot import _scales
 from jaxrace.plot._scales import Axis
-from jaxrace.plot._style import Canvas, Racer, divergence, progress, subject, varies
+from jaxrace.plot._style import Canvas, Panels, Racer, divergence, progress, subject, varies
 from jaxrace.plot._window import held
 from jaxrace.stats import _choice as choice
 from jaxrace.stats._choice import curve_metric
@@ -27,8 +26,8 @@ def draw(
     metric: str | None,
     band: tuple[float, float] | None,
     panels: bool,
-    ax: Any,
-) -> Any:
+    ax: Panels | None,
+) -> Axes | np.ndarray:
     metric = curve_metric(data, metric)
     sign = choice.sign(data, metric)
     runs = (data.variables[metric][racer.position].values for racer in racers)

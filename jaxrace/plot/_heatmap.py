@@ -7,6 +7,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm, Normalize, to_rgba
 from matplotlib.patches import Patch
@@ -16,15 +17,20 @@ from jaxrace._values import listing
 from jaxrace.plot import _cells, _scales
 from jaxrace.plot._ruler import Ruler
 from jaxrace.plot._scores import Scores
-from jaxrace.plot._style import Canvas, Racer, subject
+from jaxrace.plot._style import Canvas, Panels, Racer, subject
 
 # None is dark, since on the map they lie next to the dark end of the scale.
 _WORSE, _SHORT, _DIVERGED = "#a6a6a6", "#dcdcdc", "#f2b8b5"
 
 
 def draw(
-    data: xr.Dataset, scores: Scores, x: str | None, y: str | None, is_named: bool, ax: Any
-) -> Any:
+    data: xr.Dataset,
+    scores: Scores,
+    x: str | None,
+    y: str | None,
+    is_named: bool,
+    ax: Panels | None,
+) -> Axes | np.ndarray:
     pairs = _pairs(scores, x, y, is_named)
     racers = [racer for racer in scores.racers if racer.name in pairs]
     palette = _Palette(scores, np.concatenate([scores.positions[name] for name in pairs]))

@@ -9,7 +9,7 @@ from matplotlib.colors import BoundaryNorm, LinearSegmentedColormap
 
 from jaxrace._results.landscape import Landscape
 from jaxrace.plot._scene import Scene
-from jaxrace.plot._style import Canvas, Racer
+from jaxrace.plot._style import Canvas, Panels, Racer
 from jaxrace.plot._window import inside
 
 _LEVELS = 14
@@ -32,7 +32,7 @@ MINIMUM: dict[str, Any] = _LANDMARK | {
 }
 
 
-def draw(scene: Scene, panels: bool, ax: Any) -> Any:
+def draw(scene: Scene, panels: bool, ax: Panels | None) -> Axes | np.ndarray:
     _, racers, tracks, landscape, window = scene
     canvas = Canvas(ax, len(racers), panels, size=(4.7 * (shape(window) or 1.2) + 0.7, 5.4))
     starts = np.unique(tracks.points[:, :, 0].reshape(-1, 2), axis=0)

@@ -1,24 +1,30 @@
 """`result.plot`: the signatures and documentation of the pictures."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from jaxrace._results import lookup
 from jaxrace._results.landscape import Landscape
-from jaxrace.plot import _window
+from jaxrace.plot import (
+    _animation,
+    _basins,
+    _curves,
+    _heatmap,
+    _paths,
+    _scene,
+    _scores,
+    _sensitivity,
+    _style,
+    _surface,
+    _window,
+)
+from jaxrace.plot._style import Panels
 from jaxrace.stats._selection import ConfigChoice
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-    from jaxrace.plot._animation import RaceAnimation
-    from jaxrace.plot._scene import Scene
-
-    Panels = Axes | Sequence[Axes] | np.ndarray
 
 
 class Plots:
@@ -51,16 +57,14 @@ class Plots:
         by: str | None = None,
         problem: str | int | None = None,
         panels: bool = False,
-        ax: "Panels | None" = None,
-    ) -> "Axes | np.ndarray":
+        ax: Panels | None = None,
+    ) -> Axes | np.ndarray:
         """A metric against steps: the median over seeds, and a band between two quantiles.
 
         Args:
             metric: What to draw; by default the one that ranks.
             band: The two quantiles, or None for no band.
         """
-        from jaxrace.plot import _curves, _style
-
         data = lookup.one_problem(self._data, problem)
         racers = _style.racers(data, entries, config, by)
         return _curves.draw(data, racers, metric, band, panels, ax)
@@ -76,17 +80,15 @@ class Plots:
         by: str | None = None,
         problem: str | int | None = None,
         panels: bool = False,
-        ax: "Panels | None" = None,
-    ) -> "Axes | np.ndarray":
+        ax: Panels | None = None,
+    ) -> Axes | np.ndarray:
         """The way that each entry took across the loss's contours. Needs `keep="path"`.
 
         Args:
             seed: The one seed to draw. By default the first, with a few others faintly behind it.
             coordinates: The two to draw. Only a two-dimensional function has contours.
         """
-        from jaxrace.plot import _paths
-
-        scene = self._scene(entries, config, by, problem, seed, bounds, coordinates)
+        scene = self._scene_of(entries, config, by, problem, seed, bounds, coordinates)
         return _paths.draw(scene, panels, ax)
 
     def surface(
@@ -100,17 +102,15 @@ class Plots:
         by: str | None = None,
         problem: str | int | None = None,
         panels: bool = False,
-        ax: "Panels | None" = None,
-    ) -> "Axes | np.ndarray":
+        ax: Panels | None = None,
+    ) -> Axes | np.ndarray:
         """The paths over the loss as a surface. Needs `keep="path"`, and `ax` to be 3-D.
 
         Args:
             seed: The seed to draw; by default the first.
             log: Whether heights are logarithmic; by default, where steep walls would hide the rest.
         """
-        from jaxrace.plot import _surface
-
-        scene = self._scene(entries, config, by, problem, self._one(seed), bounds)
+        scene = self._scene_of(entries, config, by, problem, self._one(seed), bounds)
         return _surface.draw(scene, log, panels, ax)
 
     def animate(
@@ -125,8 +125,8 @@ class Plots:
         config: ConfigChoice = None,
         by: str | None = None,
         problem: str | int | None = None,
-        ax: "Panels | None" = None,
-    ) -> "RaceAnimation":
+        ax: Panels | None = None,
+    ) -> _animation.RaceAnimation:
         """The paths in motion beside their loss curves. Needs `keep="path"`.
 
         The animation plays as a notebook cell's value, and `.save("race.gif")` writes it.
@@ -138,9 +138,7 @@ class Plots:
             coordinates: The two to draw.
             ax: Two axes, for the paths and for the curves.
         """
-        from jaxrace.plot import _animation
-
-        scene = self._scene(entries, config, by, problem, self._one(seed), bounds, coordinates)
+        scene = self._scene_of(entries, config, by, problem, self._one(seed), bounds, coordinates)
         return _animation.draw(scene, frames, fps, ax)
 
     def sensitivity(
@@ -153,8 +151,8 @@ class Plots:
         config: Mapping[str, Any] | None = None,
         problem: str | int | None = None,
         panels: bool = False,
-        ax: "Panels | None" = None,
-    ) -> "Axes | np.ndarray":
+        ax: Panels | None = None,
+    ) -> Axes | np.ndarray:
         """The score against one hyperparameter, with the others at their best for each value.
 
         Args:
@@ -163,8 +161,6 @@ class Plots:
             band: Two quantiles over seeds, or None for no band.
             config: Values at which to hold other hyperparameters, such as `{"b1": 0.9}`.
         """
-        from jaxrace.plot import _scores, _sensitivity
-
         data = lookup.one_problem(self._data, problem)
         scores = _scores.Scores(data, entries, config, metric)
         return _sensitivity.draw(data, scores, x, band, panels, ax)
@@ -178,8 +174,8 @@ class Plots:
         metric: str | None = None,
         config: Mapping[str, Any] | None = None,
         problem: str | int | None = None,
-        ax: "Panels | None" = None,
-    ) -> "Axes | np.ndarray":
+        ax: Panels | None = None,
+    ) -> Axes | np.ndarray:
         """The score against two hyperparameters, in a panel for each entry that sweeps both.
 
         Args:
@@ -187,8 +183,6 @@ class Plots:
             metric: The score, as in `Result.leaderboard`.
             config: Values at which to hold further hyperparameters; by default each cell's best.
         """
-        from jaxrace.plot import _heatmap, _scores
-
         data = lookup.one_problem(self._data, problem)
         scores = _scores.Scores(data, entries, config, metric)
         return _heatmap.draw(data, scores, x, y, entries is not None, ax)
@@ -203,8 +197,8 @@ class Plots:
         config: ConfigChoice = None,
         by: str | None = None,
         problem: str | int | None = None,
-        ax: "Panels | None" = None,
-    ) -> "Axes | np.ndarray":
+        ax: Panels | None = None,
+    ) -> Axes | np.ndarray:
         """Which minimum each start leads to, in a panel for each entry.
 
         It needs `sweep(problem_factory, start=axis(points))` and `keep="final"`. An entry's best
@@ -216,8 +210,6 @@ class Plots:
             seed: The seed to draw; by default the first.
             problem: The name of the sweep, if the race had a dict of problems.
         """
-        from jaxrace.plot import _basins, _style
-
         field = _basins.field(self._data, problem, seed)
         racers = _style.racers(field.data, entries, config, by)
         if minima is None:
@@ -228,7 +220,7 @@ class Plots:
     def _one(self, seed: int | None) -> int:
         return self._data["seed"].values[0] if seed is None else seed
 
-    def _scene(
+    def _scene_of(
         self,
         entries: str | Iterable[str] | None = None,
         config: ConfigChoice = None,
@@ -237,9 +229,7 @@ class Plots:
         seed: int | None = None,
         bounds: ArrayLike | None = None,
         coordinates: tuple[int, int] = (0, 1),
-    ) -> "Scene":
-        from jaxrace.plot import _scene, _style
-
+    ) -> _scene.Scene:
         data, window = lookup.one_problem(self._data, problem), _window.from_bounds(bounds)
         racers = _style.racers(data, entries, config, by)
         tracks = _scene.tracks(data, racers, seed, coordinates)

@@ -1,6 +1,6 @@
 """An axis for scores, which may be zero, negative or infinite, and the band round them."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -19,7 +19,7 @@ _LINEAR_HEADROOM = 2.0
 
 
 class Axis(NamedTuple):
-    """The vertical axis of a picture of scores."""
+    """An axis of a picture of scores."""
 
     scale: str
     options: dict[str, float]
@@ -27,13 +27,18 @@ class Axis(NamedTuple):
     top: float
     sign: int = 1  # -1 if higher is better
 
-    def apply(self, ax: Axes) -> None:
-        ax.set_yscale(self.scale, **self.options)
-        ax.set_ylim(self.bottom, self.top)
+    def apply(self, ax: Axes, which: Literal["x", "y"] = "y", room: float = 0.0) -> None:
+        """Set one axis, with a further share of `room` at each end."""
+        getattr(ax, f"set_{which}scale")(self.scale, **self.options)
+        axis, ends = getattr(ax, f"{which}axis"), np.array([self.bottom, self.top])
+        if room:
+            even = axis.get_transform().transform(ends)
+            ends = axis.get_transform().inverted().transform(even + room * (even - even[::-1]))
+        getattr(ax, f"set_{which}lim")(*ends)
         if self.scale == "log":
-            label_short_log_axis(ax.yaxis, self.bottom, self.top)
+            label_short_log_axis(axis, self.bottom, self.top)
         elif self.scale == "linear":
-            ax.ticklabel_format(axis="y", useOffset=False)
+            ax.ticklabel_format(axis=which, useOffset=False)
         light_frame(ax)
 
     def drawable(self, values: np.ndarray) -> np.ndarray:

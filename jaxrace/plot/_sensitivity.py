@@ -13,7 +13,7 @@ from jaxrace.plot import _scales
 from jaxrace.plot._ruler import Ruler
 from jaxrace.plot._scales import Axis, Band
 from jaxrace.plot._scores import Scores
-from jaxrace.plot._style import Canvas, Racer, progress, subject
+from jaxrace.plot._style import Canvas, Panels, Racer, progress, subject
 
 _HEADROOM = 10.0
 _MOST_POINTS, _MOST_DOTS, _MOST_CROSSES = 1000, 3000, 40
@@ -35,7 +35,9 @@ class _Profile(NamedTuple):
     cloud: tuple[np.ndarray, np.ndarray] | None  # a sample's own values and positions
 
 
-def draw(data: xr.Dataset, scores: Scores, x: str | None, band: Band, panels: bool, ax: Any) -> Any:
+def draw(
+    data: xr.Dataset, scores: Scores, x: str | None, band: Band, panels: bool, ax: Panels | None
+) -> Axes | np.ndarray:
     x = _argument(scores, x)
     given = {racer.name: scores.values(racer.name, x) for racer in scores.racers}
     given = {name: values for name, values in given.items() if not _is_absent(values[0])}

@@ -1,7 +1,7 @@
 """Pictures of tunings, comparisons and suites. Each takes `ax=` and returns its axes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -191,15 +191,10 @@ def _canvas(ax: Any, count: int, size: tuple[float, float] = (6.6, 4.6)) -> Canv
     return canvas
 
 
-def _fit_scale(axes: Axes, which: str, values: np.ndarray, room: float = 0.03) -> None:
+def _fit_scale(
+    axes: Axes, which: Literal["x", "y"], values: np.ndarray, room: float = 0.03
+) -> None:
     """Fit an axis to the finite values, with a further share of `room` at each end."""
     finite = values[np.isfinite(values)].astype(np.float64)
     finite = finite if len(finite) else np.array([0.0, 1.0])
-    fitted = _scales.fit(finite, finite.max(), sign=1)
-    getattr(axes, f"set_{which}scale")(fitted.scale, **fitted.options)
-    axis = getattr(axes, f"{which}axis")
-    low, high = axis.get_transform().transform(np.array([fitted.bottom, fitted.top]))
-    ends = np.array([low, high]) + room * np.array([low - high, high - low])
-    getattr(axes, f"set_{which}lim")(axis.get_transform().inverted().transform(ends))
-    if fitted.scale == "log":
-        _scales.label_short_log_axis(axis, fitted.bottom, fitted.top)
+    _scales.fit(finite, finite.max(), sign=1).apply(axes, which, room)

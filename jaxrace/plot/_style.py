@@ -19,6 +19,8 @@ from jaxrace._results.schema import unfinished
 from jaxrace._values import cell, counted
 from jaxrace.stats._selection import ConfigChoice, select
 
+Panels = Axes | Sequence[Axes] | np.ndarray
+
 # Six of Okabe and Ito's colours, then six more. None is very dark or very pale: under a dark style
 # one line may cross both the black axes and a pale landscape. Colour alone cannot separate twelve
 # lines for every reader, so each also has its own marker, and the second six are dashed.
