@@ -24,17 +24,12 @@ if TYPE_CHECKING:
     from jaxrace import presets, problems, stats
     from jaxrace._engine.run import Run, run
     from jaxrace._explore import explore
-    from jaxrace._merge import merge
     from jaxrace._race import Interrupted, race
-    from jaxrace._result import Result
-    from jaxrace._search.axes import axis, fixed, grid, log_grid
-    from jaxrace._search.distributions import log_uniform, uniform
-    from jaxrace._search.sweep import Sweep, sweep
-    from jaxrace._study.comparison import Comparison
-    from jaxrace._study.files import load
-    from jaxrace._study.studies import compare, tune
-    from jaxrace._study.suite import Suite
-    from jaxrace._study.tuning import Tuning
+    from jaxrace._result.merge import merge
+    from jaxrace._result.result import Result
+    from jaxrace._sweep import Sweep, axis, fixed, grid, log_grid, log_uniform, sweep, uniform
+    from jaxrace._tuning.studies import Comparison, Suite, Tuning, load
+    from jaxrace._tuning.tune import compare, tune
     from jaxrace.problems import Problem
 
 __version__ = "0.2.0"
@@ -82,17 +77,12 @@ _LAZY_MODULES = ("presets", "problems", "stats")
 _LAZY_NAMES = {
     "_engine.run": ("Run", "run"),
     "_explore": ("explore",),
-    "_merge": ("merge",),
     "_race": ("Interrupted", "race"),
-    "_result": ("Result",),
-    "_search.axes": ("axis", "fixed", "grid", "log_grid"),
-    "_search.distributions": ("log_uniform", "uniform"),
-    "_search.sweep": ("Sweep", "sweep"),
-    "_study.comparison": ("Comparison",),
-    "_study.files": ("load",),
-    "_study.studies": ("compare", "tune"),
-    "_study.suite": ("Suite",),
-    "_study.tuning": ("Tuning",),
+    "_result.merge": ("merge",),
+    "_result.result": ("Result",),
+    "_sweep": ("Sweep", "axis", "fixed", "grid", "log_grid", "log_uniform", "sweep", "uniform"),
+    "_tuning.studies": ("Comparison", "Suite", "Tuning", "load"),
+    "_tuning.tune": ("compare", "tune"),
     "problems": ("Problem",),
 }
 

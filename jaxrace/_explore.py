@@ -13,15 +13,13 @@ import numpy as np
 from jaxrace import _options
 from jaxrace._arguments import as_real
 from jaxrace._race import race
-from jaxrace._result import Result
-from jaxrace._results import lookup
-from jaxrace._results.display import NOT_MATH
-from jaxrace._search.axes import axis, fixed
-from jaxrace._search.distributions import Distribution
-from jaxrace._search.sweep import Sweep, sweep
-from jaxrace._study.options import Entries, as_entries, scoring_of
+from jaxrace._result import lookup
+from jaxrace._result.display import NOT_MATH
+from jaxrace._result.result import Result
+from jaxrace._sweep import Distribution, Sweep, axis, fixed, sweep
+from jaxrace._tuning.options import Entries, as_entries, scoring_of
 from jaxrace._values import cell, distinct_labels, to_python
-from jaxrace.plot._live import LivePicture
+from jaxrace.plot._animation import LivePicture
 from jaxrace.problems import Problem
 from jaxrace.problems._noise import Replay
 from jaxrace.problems._points import as_array

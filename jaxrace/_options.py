@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrace._arguments import as_real, is_list, name_of, whole_number
 from jaxrace._engine.contestant import check_optimizer
-from jaxrace._search.sweep import LIST_VALUED, Sweep
+from jaxrace._sweep import LIST_VALUED, Sweep
 from jaxrace.problems import Problem
 
 KEEPS = ("path", "final", "none")

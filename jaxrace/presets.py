@@ -9,10 +9,10 @@ import numpy as np
 from jaxrace import optimizers, problems
 from jaxrace._arguments import whole_number
 from jaxrace._race import race
-from jaxrace._search.sweep import Sweep, sweep
+from jaxrace._sweep import Sweep, sweep
 
 if TYPE_CHECKING:
-    from jaxrace._result import Result
+    from jaxrace._result.result import Result
 
 __all__ = ["bowl_entries", "bowl_race", "classic_entries", "classic_race"]
 

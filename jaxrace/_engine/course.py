@@ -14,7 +14,7 @@ from jaxrace._engine.hazards import Hazard, hazards_of
 from jaxrace._engine.objective import Objective
 from jaxrace._engine.trace import Afresh, Traced, trace
 from jaxrace._search.selection import Selection, trace_groups
-from jaxrace._search.sweep import Sweep
+from jaxrace._sweep import Sweep
 from jaxrace.problems import _data
 from jaxrace.problems._noise import Replay
 from jaxrace.problems._problem import Problem

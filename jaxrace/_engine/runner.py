@@ -16,7 +16,7 @@ from jaxrace._engine.hazards import Hazard, hazards_of
 from jaxrace._engine.objective import Objective, noise_size
 from jaxrace._engine.trace import Afresh, Traced, form, trace
 from jaxrace._search.selection import Selection, trace_groups
-from jaxrace._search.sweep import Sweep
+from jaxrace._sweep import Sweep
 
 # Where the optimizer's state lies among the step's groups of inputs and outputs.
 STATE_IN, STATE_OUT = 3, 1

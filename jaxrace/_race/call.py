@@ -21,8 +21,8 @@ from jaxrace._race.schedule import Resources, resources, schedule
 from jaxrace._race.setup import Setup, result_bytes, set_up
 
 if TYPE_CHECKING:
-    from jaxrace._result import Result
-    from jaxrace._results.checkpoint import Folder
+    from jaxrace._result.checkpoint import Folder
+    from jaxrace._result.result import Result
 
 # Labelling a result and reading it need memory too.
 _SHARE_FOR_RESULT = 0.6
@@ -183,7 +183,7 @@ def _disk_room(folder: Any) -> int:
 
 def _open_folder(path: Any, setup: Setup, settings: Settings) -> "Folder":
     from jaxrace._race.labels import versions
-    from jaxrace._results.checkpoint import Folder
+    from jaxrace._result.checkpoint import Folder
 
     identity = setup.identity(settings)
     for part, value in identity.items():

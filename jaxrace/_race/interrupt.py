@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 if TYPE_CHECKING:
-    from jaxrace._result import Result
+    from jaxrace._result.result import Result
 
 
 class _Unfinished:

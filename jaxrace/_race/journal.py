@@ -9,7 +9,7 @@ import numpy as np
 from jaxrace._engine import cost
 from jaxrace._engine.digest import digest
 from jaxrace._engine.execute import Execution, Snapshot
-from jaxrace._results.checkpoint import Folder
+from jaxrace._result.checkpoint import Folder
 
 _INTERVAL_SECONDS = 2.0
 _WAIT_PER_WRITE = 40  # so that writing takes a fortieth of the time, at most

@@ -14,9 +14,9 @@ from jaxrace._engine.execute import Execution
 from jaxrace._fingerprint import fingerprint
 from jaxrace._race.setup import Setup
 from jaxrace._race.source import Source
-from jaxrace._result import Result
-from jaxrace._results.comparable import entry_fingerprints
-from jaxrace._results.outputs import build_dataset
+from jaxrace._result.comparable import entry_fingerprints
+from jaxrace._result.outputs import build_dataset
+from jaxrace._result.result import Result
 
 
 def label(

@@ -19,8 +19,8 @@ from jaxrace._engine.run import check_length
 from jaxrace._engine.runner import Runner, trace_runners
 from jaxrace._engine.trace import Afresh
 from jaxrace._options import blaming, problem_title
-from jaxrace._results.space import check_names
-from jaxrace._search.sweep import Sweep
+from jaxrace._result.names import check_names
+from jaxrace._sweep import Sweep
 from jaxrace._values import label
 from jaxrace.problems import Problem
 

@@ -11,7 +11,7 @@ from jaxrace._engine.cache import Settings
 from jaxrace._engine.course import Course
 from jaxrace._engine.execute import Execution
 from jaxrace._engine.trace import from_leaves
-from jaxrace._results.landscape import Frame, Landscape
+from jaxrace._result.landscape import Frame, Landscape
 
 _RESOLUTION = 256
 

@@ -1,1 +1,1 @@
-"""Axes, distributions and sweeps."""
+"""Static groups of a sweep."""

@@ -11,9 +11,8 @@ import jax
 import numpy as np
 
 from jaxrace._arguments import as_real
-from jaxrace._search.axes import Values
 from jaxrace._search.code import code_in, is_library_code
-from jaxrace._search.sweep import Sweep
+from jaxrace._sweep import Sweep, Values
 
 MAX_GROUPS = 64
 # Groups made because the factory treats tracers differently mostly share one program again.

@@ -12,12 +12,11 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
-from jaxrace._results import lookup
-from jaxrace._results.coordinates import swept_arguments
-from jaxrace._results.schema import default_metrics, recorded, unfinished
+from jaxrace._result import lookup
+from jaxrace._result.schema import default_metrics, recorded, swept_arguments, unfinished
 from jaxrace._values import listing
-from jaxrace.plot import _cells
-from jaxrace.plot._ruler import Ruler
+from jaxrace.plot import _scales
+from jaxrace.plot._scales import Ruler
 from jaxrace.plot._style import Canvas, Panels, Racer, varies
 
 # From Paul Tol's light scheme. They are paler than the entries' colours, as they name no entry.
@@ -97,7 +96,7 @@ def draw(
 
     canvas = Canvas(ax, len(racers), True, size=(5.6, 5.9))
     for axes, outcome in zip(canvas.axes, outcomes, strict=True):
-        _cells.paint(
+        _scales.paint(
             axes, across, up, _first_in_cells, functools.partial(_colour, colours, outcome)
         )
         axes.scatter(minima[:, 0], minima[:, 1], s=200, c="white", marker="*", edgecolors="black")

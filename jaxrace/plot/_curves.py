@@ -7,12 +7,12 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from jaxrace._result import ranking
+from jaxrace._result.ranking import curve_metric
 from jaxrace.plot import _scales
 from jaxrace.plot._scales import Axis
 from jaxrace.plot._style import Canvas, Panels, Racer, divergence, progress, subject, varies
 from jaxrace.plot._window import held
-from jaxrace.stats import _choice as choice
-from jaxrace.stats._choice import curve_metric
 
 # How far above the start a curve may stretch a logarithmic axis.
 _HEADROOM = 1e3
@@ -29,7 +29,7 @@ def draw(
     ax: Panels | None,
 ) -> Axes | np.ndarray:
     metric = curve_metric(data, metric)
-    sign = choice.sign(data, metric)
+    sign = ranking.sign(data, metric)
     runs = (data.variables[metric][racer.position].values for racer in racers)
     costs = np.stack([_spread_so_far(run, band, sign) for run in runs])
     axis = fit_axis(data, metric, costs)
@@ -121,7 +121,7 @@ def _end(ax: Axes, steps: np.ndarray, curve: np.ndarray, axis: Axis) -> tuple[fl
 def fit_axis(data: xr.Dataset, metric: str, costs: np.ndarray) -> Axis:
     """A scale and limits for (racer, quantile, step) costs that runaway curves do not stretch."""
     costs = held(costs)
-    finite, sign = costs[np.isfinite(costs)], choice.sign(data, metric)
+    finite, sign = costs[np.isfinite(costs)], ranking.sign(data, metric)
     if not len(finite):
         return Axis("linear", {}, 0, 1, sign)
     starts = costs[..., 0][np.isfinite(costs[..., 0])]

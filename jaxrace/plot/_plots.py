@@ -8,23 +8,11 @@ import xarray as xr
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from jaxrace._results import lookup
-from jaxrace._results.landscape import Landscape
-from jaxrace.plot import (
-    _animation,
-    _basins,
-    _curves,
-    _heatmap,
-    _paths,
-    _scene,
-    _scores,
-    _sensitivity,
-    _style,
-    _surface,
-    _window,
-)
+from jaxrace._result import lookup
+from jaxrace._result.landscape import Landscape
+from jaxrace._result.ranking import ConfigChoice
+from jaxrace.plot import _animation, _basins, _curves, _paths, _style, _surface, _sweeps, _window
 from jaxrace.plot._style import Panels
-from jaxrace.stats._selection import ConfigChoice
 
 
 class Plots:
@@ -162,8 +150,8 @@ class Plots:
             config: Values at which to hold other hyperparameters, such as `{"b1": 0.9}`.
         """
         data = lookup.one_problem(self._data, problem)
-        scores = _scores.Scores(data, entries, config, metric)
-        return _sensitivity.draw(data, scores, x, band, panels, ax)
+        scores = _sweeps.Scores(data, entries, config, metric)
+        return _sweeps.sensitivity(data, scores, x, band, panels, ax)
 
     def heatmap(
         self,
@@ -184,8 +172,8 @@ class Plots:
             config: Values at which to hold further hyperparameters; by default each cell's best.
         """
         data = lookup.one_problem(self._data, problem)
-        scores = _scores.Scores(data, entries, config, metric)
-        return _heatmap.draw(data, scores, x, y, entries is not None, ax)
+        scores = _sweeps.Scores(data, entries, config, metric)
+        return _sweeps.heatmap(data, scores, x, y, entries is not None, ax)
 
     def basins(
         self,
@@ -229,12 +217,12 @@ class Plots:
         seed: int | None = None,
         bounds: ArrayLike | None = None,
         coordinates: tuple[int, int] = (0, 1),
-    ) -> _scene.Scene:
+    ) -> _paths.Scene:
         data, window = lookup.one_problem(self._data, problem), _window.from_bounds(bounds)
         racers = _style.racers(data, entries, config, by)
-        tracks = _scene.tracks(data, racers, seed, coordinates)
+        tracks = _paths.tracks(data, racers, seed, coordinates)
         landscape = None
         if data.sizes["coordinate"] == 2 and tuple(coordinates) == (0, 1):
             landscape = self._landscape(lookup.problem_position(self._data, problem), window)
         window = tracks.window(landscape) if window is None else window
-        return _scene.Scene(data, racers, tracks, landscape, window)
+        return _paths.Scene(data, racers, tracks, landscape, window)

@@ -9,13 +9,12 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
-from jaxrace._results import coordinates, lookup
+from jaxrace._result import lookup, ranking, schema
+from jaxrace._result.ranking import interquartile_mean
 from jaxrace._values import cell, counted
 from jaxrace.plot import _scales
 from jaxrace.plot._style import Canvas, Racer, racers, subject
-from jaxrace.stats import _choice as choice
 from jaxrace.stats import _sensitivity, _suite
-from jaxrace.stats._robust import interquartile_mean
 
 _MOST_SEEDS_SHOWN = 200
 
@@ -48,13 +47,13 @@ class TuningPlots:
         Scores are on the seeds that all trials met. One that ended worse than it began is a cross
         along the edge.
         """
-        data, swept = self._data, coordinates.swept_arguments(self._data)
+        data, swept = self._data, schema.swept_arguments(self._data)
         numeric = [n for names in swept.values() for n in names if data[n].dtype.kind == "f"]
         if argument not in numeric:
             raise lookup.unknown("swept number", argument, list(dict.fromkeys(numeric)))
         _, _, costs, starts = _sensitivity.shared_costs(data, None, None)
         seeds = counted(costs.shape[1], "seed")
-        costs, sign = interquartile_mean(costs), choice.sign(data, self._metric)
+        costs, sign = interquartile_mean(costs), ranking.sign(data, self._metric)
         values, learned = data[argument].values, costs <= interquartile_mean(starts)
         drawn = [racer for racer in self._racers() if argument in swept[racer.name]]
         canvas = _canvas(ax, len(drawn))

@@ -14,10 +14,10 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
-from jaxrace._results import coordinates
-from jaxrace._results.schema import unfinished
+from jaxrace._result import schema
+from jaxrace._result.ranking import ConfigChoice, select
+from jaxrace._result.schema import unfinished
 from jaxrace._values import cell, counted
-from jaxrace.stats._selection import ConfigChoice, select
 
 Panels = Axes | Sequence[Axes] | np.ndarray
 
@@ -74,7 +74,7 @@ def racers(
     by: str | None,
 ) -> list[Racer]:
     """The configurations to draw. An entry's look follows its place in the whole race."""
-    swept = coordinates.swept_arguments(data)
+    swept = schema.swept_arguments(data)
     drawn: list[Racer] = []
     for position in select(data, entries, config, by):
         name = str(data["entry"].values[position])
@@ -286,7 +286,7 @@ def subject(data: xr.Dataset) -> str:
     name = str(data.attrs.get("problem", "")).removeprefix("<lambda>")
     if "problem" not in data.coords:
         return name
-    swept = coordinates.swept_arguments(data, of="problems")
+    swept = schema.swept_arguments(data, of="problems")
     key = "" if "" in swept else data.coords.get("problem_name", data["problem"]).item()
     settings = _settings(data, swept[key], None)
     return f"{key or name} ({settings})".lstrip() if settings else key or name
@@ -294,7 +294,7 @@ def subject(data: xr.Dataset) -> str:
 
 def _settings(data: xr.Dataset, arguments: Sequence[str], positions: list[int] | None) -> str:
     shown = [
-        f"{argument}={cell(coordinates.argument_values(data, argument, positions).item(), 3)}"
+        f"{argument}={cell(schema.argument_values(data, argument, positions).item(), 3)}"
         for argument in arguments[:_MOST_ARGUMENTS_SHOWN]
     ]
     return ", ".join(shown if len(shown) == len(arguments) else [*shown, "..."])

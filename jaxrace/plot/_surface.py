@@ -7,10 +7,9 @@ import numpy as np
 from matplotlib.colors import LightSource, LinearSegmentedColormap
 from matplotlib.ticker import MaxNLocator
 
-from jaxrace._results.landscape import Landscape
+from jaxrace._result.landscape import Landscape
 from jaxrace.plot import _paths
-from jaxrace.plot._paths import Relief
-from jaxrace.plot._scene import Scene, Tracks
+from jaxrace.plot._paths import Relief, Scene, Tracks
 from jaxrace.plot._style import Canvas, Racer
 from jaxrace.plot._window import inside
 

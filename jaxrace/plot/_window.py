@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxrace._results.schema import recorded, unfinished
-from jaxrace.stats import _choice as choice
-from jaxrace.stats._selection import select
+from jaxrace._result import ranking
+from jaxrace._result.ranking import select
+from jaxrace._result.schema import recorded, unfinished
 
 MOST_SEEDS = 12
 _MARGIN = 0.12
@@ -82,4 +82,4 @@ def inside(points: np.ndarray, window: np.ndarray) -> np.ndarray:
 
 def wild_runs(data: xr.Dataset) -> np.ndarray:
     """Which of one problem's runs diverged, or were on their way to."""
-    return (data["diverged_at"].values >= 0) | choice.blown_up(data)[0]
+    return (data["diverged_at"].values >= 0) | ranking.blown_up(data)[0]

@@ -1,8 +1,7 @@
 """Statistics of runs, in which one that diverged counts and never wins."""
 
-from jaxrace.stats._choice import score
+from jaxrace._result.ranking import interquartile_mean, quantile, score
 from jaxrace.stats._intervals import Estimate, median_interval, paired_difference
-from jaxrace.stats._robust import interquartile_mean, quantile
 from jaxrace.stats._sensitivity import expected_best, near_best
 from jaxrace.stats._suite import (
     performance_profile,

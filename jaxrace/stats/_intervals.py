@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxrace.stats._robust import quantile
+from jaxrace._result.ranking import quantile
 
 # The least and greatest of five values hold the median 93.75% of the time. That passes for 95%.
 FEWEST_SEEDS = 5

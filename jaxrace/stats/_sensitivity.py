@@ -4,10 +4,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrace._results import coordinates, lookup, reshape
-from jaxrace._results.schema import default_metric
-from jaxrace.stats import _choice as choice
-from jaxrace.stats._robust import interquartile_mean
+from jaxrace._result import lookup, ranking, reshape, schema
+from jaxrace._result.ranking import interquartile_mean
+from jaxrace._result.schema import default_metric
 
 # Choosing on fewer seeds than half of this would understate what tuning gives.
 _FEWEST_TO_SPLIT = 8
@@ -29,7 +28,7 @@ def expected_best(
         problem: Which problem, if there are several.
     """
     data, metric, shared, starts = shared_costs(data, metric, problem)
-    costs, curves = choice.final_costs(data, metric)[0], {}
+    costs, curves = ranking.final_costs(data, metric)[0], {}
     for entry, positions in lookup.entry_positions(data).items():
         if shared.shape[1] >= _FEWEST_TO_SPLIT:
             scores = [interquartile_mean(shared[positions, half::2]) for half in (0, 1)]
@@ -38,7 +37,7 @@ def expected_best(
         capped = [np.minimum(score, interquartile_mean(starts[positions])) for score in scores]
         folds = zip(scores, reversed(capped), strict=True)
         curve = np.mean([_expected_first(choosing, scoring) for choosing, scoring in folds], axis=0)
-        curves[entry] = pd.Series(choice.sign(data, metric) * curve, range(1, len(curve) + 1))
+        curves[entry] = pd.Series(ranking.sign(data, metric) * curve, range(1, len(curve) + 1))
     return pd.DataFrame(curves).rename_axis(index="trials", columns="entry")
 
 
@@ -60,7 +59,7 @@ def near_best(
     if not (rtol >= 0 and atol >= 0):
         raise ValueError(f"rtol and atol must be at least 0, not {rtol!r} and {atol!r}.")
     data, metric, costs, _ = shared_costs(data, metric, problem)
-    swept, rows = coordinates.swept_arguments(data), []
+    swept, rows = schema.swept_arguments(data), []
     for entry, positions in lookup.entry_positions(data).items():
         scores = interquartile_mean(costs[positions])
         best = scores.min()
@@ -91,14 +90,14 @@ def shared_costs(
         )
     data = lookup.one_problem(reshape.as_of_last_step(data), problem)
     if "unfinished" in data:
-        data = data.isel(config=choice.finished(data))
+        data = data.isel(config=ranking.finished(data))
     metric = metric or data.attrs.get("metric") or default_metric(data)
-    costs = choice.outcomes(data, metric).cost[0]
+    costs = ranking.outcomes(data, metric).cost[0]
     shared = ~np.isnan(costs).any(axis=0)
     if not shared.any():
         raise ValueError("Not every trial ran to the end. Tune without cut_short=True.")
     shared[1:] &= not data.attrs.get("deterministic")
-    return data, metric, costs[:, shared], choice.starting_costs(data, metric)[:, shared]
+    return data, metric, costs[:, shared], ranking.starting_costs(data, metric)[:, shared]
 
 
 def _best_known(costs: np.ndarray) -> np.ndarray:

@@ -7,9 +7,9 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from jaxrace._results import lookup
+from jaxrace._result import lookup
+from jaxrace._result.ranking import interquartile_mean, quantile
 from jaxrace.stats._intervals import FEWEST_SEEDS, Estimate, tail
-from jaxrace.stats._robust import interquartile_mean, quantile
 
 _DIMS = ("entry", "problem", "seed")
 _RESAMPLES = 2000

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrace._results import coordinates, lookup, reshape
-from jaxrace._results.schema import (
+from jaxrace._result import lookup, ranking, reshape, schema
+from jaxrace._result.ranking import interquartile_mean, select
+from jaxrace._result.schema import (
     TO_TARGET,
     curve_names,
     default_metric,
@@ -19,9 +20,6 @@ from jaxrace._results.schema import (
     unfinished,
 )
 from jaxrace._values import counted
-from jaxrace.stats import _choice as choice
-from jaxrace.stats._robust import interquartile_mean
-from jaxrace.stats._selection import select
 
 _HELD_OUT = "scored on held-out seeds"
 _ONE_SEED = "optimistic: one seed both chose and scored"
@@ -38,7 +36,7 @@ def leaderboard(
     data = reshape.as_of_last_step(data)
     if problem is not None:
         data = lookup.one_problem(data, problem)
-    if not choice.require_finished(data).any():
+    if not ranking.require_finished(data).any():
         return _board(data, metric)
     if "problem" not in data.dims:
         return _board_so_far(data, metric)
@@ -72,8 +70,8 @@ def _board_so_far(data: xr.Dataset, metric: str | None) -> pd.DataFrame:
 
 
 def _board(data: xr.Dataset, metric: str | None) -> pd.DataFrame:
-    runs = choice.outcomes(data, metric)
-    blown_up = choice.blown_up(data)
+    runs = ranking.outcomes(data, metric)
+    blown_up = ranking.blown_up(data)
     failed = np.isposinf(runs.cost) | blown_up
     is_random = not data.attrs.get("deterministic")
     groups = lookup.entry_positions(data)
@@ -86,7 +84,7 @@ def _board(data: xr.Dataset, metric: str | None) -> pd.DataFrame:
     tie_break = runs.tie_break
     if tie_break is not None:
         tie_break = interquartile_mean(np.take_along_axis(tie_break, config[..., None], 1))
-    entries = choice.order(cost, diverged, tie_break)[problems].ravel()
+    entries = ranking.order(cost, diverged, tie_break)[problems].ravel()
     problems = np.repeat(problems, len(groups))
     is_tied = (cost[problems] == cost[problems, entries, None]).sum(axis=1) > 1
     config, cost, note, diverged = (a[problems, entries] for a in (config, cost, note, diverged))
@@ -95,16 +93,16 @@ def _board(data: xr.Dataset, metric: str | None) -> pd.DataFrame:
         metrics = default_metrics(data)[problems]
         names = sorted(dict.fromkeys(metrics.tolist()), key=lambda name: name != "val_loss")
         columns: dict[str, Any] = {
-            name: np.where(metrics == name, choice.sign(data, name) * cost, np.nan)
+            name: np.where(metrics == name, ranking.sign(data, name) * cost, np.nan)
             for name in names
         }
     else:
-        columns = {metric: choice.sign(data, metric) * cost}
+        columns = {metric: ranking.sign(data, metric) * cost}
     columns["configurations"] = np.array([len(group) for group in groups.values()])[entries]
-    columns |= coordinates.swept_values(data, config)
+    columns |= schema.swept_values(data, config)
     columns["diverged"] = diverged
     if "steps_to_target" in data and metric != "steps_to_target":
-        steps = choice.final_costs(data, "steps_to_target")[problems, config]
+        steps = ranking.final_costs(data, "steps_to_target")[problems, config]
         columns["steps_to_target"] = interquartile_mean(steps)
     if "gradient_evaluations" in data:
         columns["gradient_evaluations"] = work = _mean_work(data, (problems, config))
@@ -112,9 +110,9 @@ def _board(data: xr.Dataset, metric: str | None) -> pd.DataFrame:
         if metric == "evaluations_to_target":
             columns[metric] = np.where(np.isnan(work) & np.isposinf(cost), np.nan, cost)
     # A score ignores a quarter of the seeds, and where more diverged that is plain to see.
-    went_wrong = choice.too_often((blown_up | runs.diverged)[problems, config])
+    went_wrong = ranking.too_often((blown_up | runs.diverged)[problems, config])
     for name in np.unique(watched := progress_metrics(data)[problems]):
-        text = f"ended far {'above' if choice.sign(data, name) > 0 else 'below'} its start"
+        text = f"ended far {'above' if ranking.sign(data, name) > 0 else 'below'} its start"
         note = _with_note(note, went_wrong & (diverged <= 0.25) & (watched == name), text)
     if "overflowed" in data:
         overflowed = per_run(data, "overflowed")[problems, config]
@@ -145,12 +143,12 @@ def _mean_work(data: xr.Dataset, rows: tuple[np.ndarray, np.ndarray]) -> np.ndar
 
 
 def _rank_entry(
-    runs: choice.Outcomes, failed: np.ndarray, positions: np.ndarray, is_random: bool
+    runs: ranking.Outcomes, failed: np.ndarray, positions: np.ndarray, is_random: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each problem: an entry's best configuration, its cost, and what to know about that."""
     runs = runs.take(positions)
-    winner = choice.choose(runs)
-    cost = interquartile_mean(choice.pick(runs.cost, winner))
+    winner = ranking.choose(runs)
+    cost = interquartile_mean(ranking.pick(runs.cost, winner))
     note = np.full(len(cost), "", object)
     if len(positions) == 1:
         return positions[winner], cost, note
@@ -158,7 +156,7 @@ def _rank_entry(
     if is_random and runs.cost.shape[-1] == 1:
         note[is_sound] = _ONE_SEED
     elif is_random:
-        cost = choice.held_out_cost(runs, failed[:, positions], winner)
+        cost = ranking.held_out_cost(runs, failed[:, positions], winner)
         note[is_sound] = _HELD_OUT
         note[is_sound & np.isposinf(cost)] = _UNSTABLE
     note[runs.all_diverged()] = _ALL_DIVERGED
@@ -175,13 +173,13 @@ def table(
 ) -> pd.DataFrame:
     """A metric at some steps for each entry of a result's Dataset. See `Result.table`."""
     data = lookup.one_problem(reshape.as_of_last_step(data), problem)
-    metric = choice.curve_metric(data, metric)
+    metric = ranking.curve_metric(data, metric)
     if "unfinished" in data:
-        data = data.isel(config=choice.finished(data))
+        data = data.isel(config=ranking.finished(data))
     rows = _milestones(data["step"].values) if steps is None else lookup.step_positions(data, steps)
     configs = select(data, metric=by)
     values = data.variables[metric].isel(config=configs, step=rows).values
-    sign = choice.sign(data, metric)
+    sign = ranking.sign(data, metric)
     return pd.DataFrame(
         sign * interquartile_mean(sign * values, axis=1).T,
         index=data.indexes["step"][rows],

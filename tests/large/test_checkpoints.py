@@ -15,7 +15,7 @@ from race.helpers import tiled
 import jaxrace
 from jaxrace._engine import machine, session
 from jaxrace._race import journal
-from jaxrace._results import storage
+from jaxrace._result import files
 
 SQUARE = jaxrace.Problem.from_function(lambda p: (p**2).sum(), (1.0,))
 
@@ -169,7 +169,7 @@ def test_a_full_disk_is_reported_and_what_was_stored_is_kept(tmp_path, calls, mo
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as full:
-        full.setattr(storage.os, "fsync", sync)
+        full.setattr(files.os, "fsync", sync)
         with pytest.raises(OSError, match=r"checkpoint.*No space left.*will resume"):
             sweep_race(checkpoint=tmp_path)
         wait_for_workers()

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxrace._result import Result
-from jaxrace._results.landscape import Landscape
-from jaxrace._results.outputs import build_dataset
-from jaxrace._search.sweep import Sweep
+from jaxrace._result.landscape import Landscape
+from jaxrace._result.outputs import build_dataset
+from jaxrace._result.result import Result
+from jaxrace._sweep import Sweep
 
 
 def swept(constants=None, **axes):

@@ -14,8 +14,8 @@ from results.made_up import Source, result, swept
 
 import jaxrace
 from jaxrace import load, merge, problems, race, sweep
-from jaxrace._results.comparable import entry_fingerprints
-from jaxrace._search.sweep import Sweep
+from jaxrace._result.comparable import entry_fingerprints
+from jaxrace._sweep import Sweep
 
 
 def outcome(name, arguments, seed):

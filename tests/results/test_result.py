@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from results.made_up import Source, ending_in, result, swept
 
-from jaxrace._result import Result
-from jaxrace._search.sweep import Sweep
+from jaxrace._result.result import Result
+from jaxrace._sweep import Sweep
 
 INF = np.inf
 

@@ -9,8 +9,8 @@ import optax
 import pytest
 from results.made_up import ending_in, result, swept
 
-from jaxrace._results.space import check_names
-from jaxrace._search.sweep import Sweep
+from jaxrace._result.names import check_names
+from jaxrace._sweep import Sweep
 from jaxrace._values import label
 
 NAN = np.nan
@@ -135,9 +135,9 @@ def test_entries_share_arguments_and_problem_constants_take_no_name():
 def test_heavy_libraries_load_only_when_used():
     script = """
 import sys
-import jaxrace._results.space, jaxrace._results.landscape
+import jaxrace._result.names, jaxrace._result.landscape
 assert not {"xarray", "pandas"} & set(sys.modules)
-import jaxrace._result
+import jaxrace._result.result
 assert not {"matplotlib", "h5netcdf", "h5py", "scipy.stats"} & set(sys.modules)
 """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -14,8 +14,8 @@ from results.made_up import Source, curve_to, descent, ending_in, swept
 
 import jaxrace
 from jaxrace import load
-from jaxrace._results import storage
-from jaxrace._results.space import check_names
+from jaxrace._result import files
+from jaxrace._result.names import check_names
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files and limits")
 
@@ -133,10 +133,10 @@ def test_landscapes_are_saved_with_paths_of_a_few_problems(path):
         return ending_in({"a": swept()}, final, problems=problems, source=Source(), **kept)
 
     reloaded(race(2, params=np.ones((2, 1, 1, 2, 2))), path).save(path)
-    np.testing.assert_equal(storage.load(path)[1], {i: Source().landscape(i) for i in range(2)})
+    np.testing.assert_equal(files.load(path)[1], {i: Source().landscape(i) for i in range(2)})
     for other, saved in [(race(2), []), (race(100, params=np.ones((100, 1, 1, 2, 2))), [0])]:
         other.save(path)
-        assert list(storage.load(path)[1]) == saved
+        assert list(files.load(path)[1]) == saved
         assert other._source.landscapes_sampled == len(saved)
 
 

@@ -7,8 +7,8 @@ from results.drawing import close_figures, draw, legend, line  # noqa: F401
 from results.made_up import Source, curve_to, ending_in, swept
 
 from jaxrace import load
-from jaxrace._search.sweep import Sweep
-from jaxrace.plot._ruler import Ruler
+from jaxrace._sweep import Sweep
+from jaxrace.plot._scales import Ruler
 
 INF = np.inf
 

@@ -10,8 +10,8 @@ import zlib
 import numpy as np
 
 import jaxrace
-from jaxrace._result import Result
-from jaxrace._results.outputs import build_dataset
+from jaxrace._result.outputs import build_dataset
+from jaxrace._result.result import Result
 
 START = 100.0
 PROBLEM = jaxrace.Problem.from_function(lambda x: x**2, start=10.0, name="scripted")

@@ -1,1 +1,0 @@
-"""The layout of a result and its file format. Nothing here imports JAX."""

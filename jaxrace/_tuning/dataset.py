@@ -1,0 +1,91 @@
+"""The Dataset of a tuning, which docs/comparing.md describes, and reading it back."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from jaxrace._result.schema import run_coordinates, storable_attrs
+from jaxrace._tuning.halving import possible_regret
+from jaxrace._tuning.history import RUN, History
+from jaxrace._tuning.trials import Trial
+from jaxrace._tuning.warnings import Finding
+from jaxrace._values import decode, encode
+
+
+def build(history: History, winners: Mapping[str, Trial], found: list[Finding]) -> xr.Dataset:
+    searches = history.searches
+    trials = [(entry, trial) for entry, search in searches.items() for trial in search.trials]
+    runs = np.full((len(trials), len(history.seeds)), np.nan, RUN)
+    for row, key in zip(runs, trials, strict=True):
+        row[: len(history.runs(*key))] = history.runs(*key)
+
+    def ends(field: str) -> xr.Variable:
+        sign = history.signs[field]
+        both = sign * np.stack([runs[f"{field}_start"], runs[field]], axis=-1)
+        better = {"better": "lower" if sign > 0 else "higher"}
+        curve = xr.Variable(("config", "seed", "step"), both, better)
+        return curve[..., -1] if history.names[field] == "steps_to_target" else curve
+
+    # A result holds any default metric that it names.
+    fields = ("loss", "tie", "cost") if "default_metrics" in history.attrs else ("loss", "cost")
+    variables = {
+        **{history.names[field]: ends(field) for field in fields},
+        "diverged_at": (
+            ("config", "seed"),
+            np.nan_to_num(runs["diverged_at"], nan=-1).astype("i4"),
+        ),
+    }
+    if (overflowed := runs["overflowed"] > 0).any():
+        variables["overflowed"] = (("config", "seed"), overflowed)
+    tried = {entry: search.sweep_of(search.trials) for entry, search in searches.items()}
+    swept = [name for sweep in tried.values() for name in sweep.swept]
+    seeds, steps = np.asarray(history.seeds, np.int64), np.array([0, history.steps])
+    coords, _ = run_coordinates(tried, seeds, steps, swept)
+    best = history.sweeps_of(winners)
+    description = {
+        entry: {
+            "axes": [search.names],
+            "winner": trials.index((entry, winners[entry])),
+            "doubt": max(
+                [
+                    possible_regret(history, entry, winners[entry]),
+                    *(f.doubt for f in found if f.entry == entry),
+                ]
+            ),
+            "best": {k: encode(v) for k, v in best[entry].arguments(0).items()},
+        }
+        for entry, search in searches.items()
+    }
+    attrs = {
+        **{name: value for name, value in history.attrs.items() if name not in ("keep", "path")},
+        "steps": history.steps,
+        "metric": history.metric,
+        "steps_run": history.races.steps_run,
+        "entries": description,
+        "findings": found,
+    }
+    return xr.Dataset(variables, coords, storable_attrs(attrs))
+
+
+def winners_of(data: xr.Dataset) -> dict[str, int]:
+    """Each entry's best `config`."""
+    return {entry: each["winner"] for entry, each in json.loads(data.attrs["entries"]).items()}
+
+
+def doubts_of(data: xr.Dataset) -> dict[str, float]:
+    """How much better each entry might have scored with luckier or finer tuning."""
+    return {entry: each["doubt"] for entry, each in json.loads(data.attrs["entries"]).items()}
+
+
+def stored_best(data: xr.Dataset) -> dict[str, dict[str, Any]]:
+    return {
+        entry: {name: decode(value) for name, value in each["best"].items()}
+        for entry, each in json.loads(data.attrs["entries"]).items()
+    }
+
+
+def findings_of(data: xr.Dataset) -> list[Finding]:
+    return [Finding(*fields) for fields in json.loads(data.attrs["findings"])]

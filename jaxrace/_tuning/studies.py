@@ -1,0 +1,319 @@
+"""What `tune` and `compare` return, and `load`, for everything that has a `save`."""
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from jaxrace._result import checkpoint, files, lookup, ranking, schema
+from jaxrace._result.display import Summarised, Summary, remarks
+from jaxrace._result.ranking import interquartile_mean
+from jaxrace._result.result import Result
+from jaxrace._tuning import dataset
+from jaxrace._tuning.verdicts import Verdict, held_out_twin, judge
+from jaxrace._tuning.warnings import Finding
+from jaxrace._values import counted, snapshot
+from jaxrace.stats._intervals import FEWEST_SEEDS, median_interval
+from jaxrace.stats._tables import stacked
+
+if TYPE_CHECKING:
+    from jaxrace.plot._studies import ComparisonPlots, SuitePlots, TuningPlots
+
+
+class Tuning(Summarised):
+    """Each entry's best configuration, and the trials that found it.
+
+    Attributes:
+        data: Every trial's first and last scores, as an `xarray.Dataset` over
+            `(config, seed, step)`. They are NaN on the seeds that a trial never met.
+    """
+
+    def __init__(self, data: xr.Dataset, best: Mapping[str, dict[str, Any]] | None = None) -> None:
+        self.data = data
+        self._best = snapshot(best) or dataset.stored_best(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds what a file would, and so none of the user's code."""
+        return Tuning, (self.data,)
+
+    def __copy__(self) -> "Tuning":
+        return Tuning(self.data, self._best)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tuning":
+        return Tuning(copy.deepcopy(self.data, memo), self._best)
+
+    @property
+    def steps_run(self) -> int:
+        """Every step of every run."""
+        return int(self.data.attrs["steps_run"])
+
+    @property
+    def warnings(self) -> list[str]:
+        """What to know before trusting the result, a sentence or two for each finding."""
+        return [finding.text for finding in dataset.findings_of(self.data)]
+
+    @property
+    def plot(self) -> "TuningPlots":
+        """Pictures: `plot.tuning_curves()`."""
+        from jaxrace.plot._studies import TuningPlots
+
+        return TuningPlots(self.data, list(dataset.winners_of(self.data).values()))
+
+    def best(self, entry: str | None = None) -> dict[str, Any]:
+        """The keyword arguments of an entry's best configuration, so `factory(**best)` works.
+
+        Raises:
+            ValueError: If no configuration has a finite score.
+        """
+        entry = lookup.entry_name(self.data, entry)
+        if np.isposinf(self._winning_costs()[list(self._best).index(entry)]):
+            metric = self.data.attrs["metric"]
+            how = "missed the target" if metric == "steps_to_target" else "diverged"
+            raise ValueError(
+                f"Every configuration of {entry!r} {how} on more than a quarter of the seeds, so "
+                "none is best. Try other learning rates, or for a target more steps."
+            )
+        return snapshot(self._best[entry])
+
+    def leaderboard(self) -> pd.DataFrame:
+        """The entries, best first, by their interquartile mean over the tuning seeds.
+
+        Those seeds also chose the configurations, so the scores flatter. `compare` gives fair ones.
+        """
+        metric, costs = self.data.attrs["metric"], self._winning_costs()
+        winners = list(dataset.winners_of(self.data).values())
+        diverged = (self.data["diverged_at"].values[winners] >= 0).mean(axis=1)
+        scores = {metric: ranking.sign(self.data, metric) * costs}
+        table = board(self.data, scores, diverged, dataset.findings_of(self.data))
+        return table.iloc[ranking.order(costs, diverged)]
+
+    def save(self, path: files.PathLike) -> None:
+        """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
+        files.save_study(path, "tuning", [self.data])
+
+    def _winning_costs(self) -> np.ndarray:
+        costs = ranking.final_costs(self.data, self.data.attrs["metric"])[0]
+        return interquartile_mean(costs[list(dataset.winners_of(self.data).values())])
+
+    def _summary(self) -> Summary:
+        remark = (
+            NO_RANDOMNESS
+            if self.data.attrs["deterministic"]
+            else f"Scores are on the {counted(self.data.sizes['seed'], 'seed')} that chose the "
+            "winners, and so flatter them. `compare` scores on fresh seeds."
+        )
+        title = headline("Tuning", self.data, self.steps_run)
+        return Summary(title, self.leaderboard(), [remark, *remarks(self.data)], self.warnings)
+
+
+NO_RANDOMNESS = "Nothing here is random, so each score is one run's and has no interval."
+
+
+def headline(kind: str, data: xr.Dataset, steps_run: int) -> str:
+    entries = counted(len(dataset.winners_of(data)), "entry", "entries")
+    steps = counted(int(data.attrs["steps"]), "step")
+    return f"{kind} on {data.attrs['problem']}: {entries}, {steps} a run, {steps_run:,} in all"
+
+
+def board(
+    data: xr.Dataset, scores: Mapping[str, Any], diverged: np.ndarray, found: Iterable[Finding]
+) -> pd.DataFrame:
+    """A leaderboard in the order of the entries: the scores, and then what a tuning chose."""
+    winners = dataset.winners_of(data)
+    trials = [len(positions) for positions in lookup.entry_positions(data).values()]
+    chosen = schema.swept_values(data, list(winners.values()))
+    kinds = {e: ["untuned"] * (count == 1) for e, count in zip(winners, trials, strict=True)}
+    for finding in found:
+        kinds.get(finding.entry, []).append(finding.kind)
+    notes = [", ".join(dict.fromkeys(own)) for own in kinds.values()]
+    columns = {**scores, "trials": trials, **chosen, "diverged": diverged, "note": notes}
+    return pd.DataFrame(columns, pd.Index(list(winners), name="entry"))
+
+
+class Comparison(Summarised):
+    """Tuned entries, scored on seeds that took no part in the tuning.
+
+    Attributes:
+        tuning: The search for each entry's best configuration.
+        result: The race of those configurations on the fresh seeds, with their curves.
+
+    Wherever a method takes `metric`, the default is the one that the entries were tuned for.
+    Another, one of the test set included, scores the same configurations.
+    """
+
+    def __init__(self, tuning: Tuning, result: Result) -> None:
+        self.tuning, self.result = tuning, result
+
+    @property
+    def steps_run(self) -> int:
+        """Every step of every run, the tuning's included."""
+        return self.tuning.steps_run + int(self.result.data.attrs["steps_run"])
+
+    @property
+    def warnings(self) -> list[str]:
+        """What to know before trusting the result, a sentence or two for each finding."""
+        return [finding.text for finding in dataset.findings_of(self.result.data)]
+
+    @property
+    def plot(self) -> "ComparisonPlots":
+        """Pictures: `plot.leaderboard()` and `plot.tuning_curves()`."""
+        from jaxrace.plot._studies import ComparisonPlots
+
+        return ComparisonPlots(self.tuning.plot, self.leaderboard, self.scores)
+
+    def best(self, entry: str | None = None) -> dict[str, Any]:
+        """The keyword arguments of an entry's best configuration. See `Tuning.best`."""
+        return self.tuning.best(entry)
+
+    def scores(self, metric: str | None = None) -> xr.DataArray:
+        """Each entry's final metric on each fresh seed: the worst infinity if the run failed."""
+        data, metric = self.result.data, self._metric(metric)
+        values = ranking.sign(data, metric) * ranking.final_costs(data, metric)[0]
+        coords = {"entry": data["entry"].values, "seed": data["seed"].values}
+        attrs = {**data[metric].attrs, "deterministic": data.attrs["deterministic"]}
+        return xr.DataArray(values.astype(np.float64), coords, list(coords), metric, attrs)
+
+    def leaderboard(self, metric: str | None = None) -> pd.DataFrame:
+        """The entries, best first: the median over the fresh seeds, and its 95% interval.
+
+        An entry that diverged on more than a quarter of the seeds comes after those that did not.
+        """
+        data, metric = self.result.data, self._metric(metric)
+        columns = self._estimates(metric, "")
+        if twin := held_out_twin(data, metric):
+            columns |= self._estimates(twin, "test_")
+        diverged = (data["diverged_at"].values >= 0).mean(axis=1)
+        order = np.lexsort(
+            (diverged, ranking.sign(data, metric) * columns[metric], diverged > 0.25)
+        )
+        return board(self.tuning.data, columns, diverged, dataset.findings_of(data)).iloc[order]
+
+    def verdict(self, a: str, b: str, metric: str | None = None) -> Verdict:
+        """Whether `a` or `b` is better. Its `winner` is None for "cannot tell".
+
+        The interval is corrected for every pair of entries, so all of them may be asked about.
+        """
+        data = self.result.data
+        a, b = lookup.entry_name(data, a), lookup.entry_name(data, b)
+        if a == b:
+            raise ValueError(f"A verdict needs two different entries, not {a!r} twice.")
+        return judge(data, self.tuning.data, a, b, self._metric(metric))
+
+    def save(self, path: files.PathLike) -> None:
+        """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
+        files.save_study(path, "comparison", [self.tuning.data, self.result.data])
+
+    def _metric(self, metric: str | None) -> str:
+        metric = self.tuning.data.attrs["metric"] if metric is None else metric
+        return lookup.ranking_metric(self.result.data, metric)
+
+    def _estimates(self, metric: str, prefix: str) -> dict[str, np.ndarray]:
+        data = self.result.data
+        sign = ranking.sign(data, metric)
+        costs = ranking.final_costs(data, metric)[0]
+        median, *ends = sign * np.array([median_interval(own) for own in costs]).T
+        if data.attrs["deterministic"] or data.sizes["seed"] < FEWEST_SEEDS:
+            ends = [np.full_like(median, np.nan)] * 2
+        return {metric: median, f"{prefix}low": ends[::sign][0], f"{prefix}high": ends[::sign][1]}
+
+    def _summary(self) -> Summary:
+        table, seeds = self.leaderboard(), self.result.data.sizes["seed"]
+        said = [f"Scores are medians over {counted(seeds, 'fresh seed')}."]
+        if self.result.data.attrs["deterministic"]:
+            said = [NO_RANDOMNESS]
+        elif seeds < FEWEST_SEEDS:
+            said[0] += f" That is too few for an interval, which takes {FEWEST_SEEDS}."
+        if len(table) > 1:
+            said.append(str(self.verdict(*table.index[:2])))
+        title = headline("Comparison", self.tuning.data, self.steps_run)
+        return Summary(title, table, [*said, *remarks(self.result.data)], self.warnings)
+
+
+class Suite(Summarised, Mapping[str, Comparison]):
+    """A `Comparison` for each problem, by name. Every entry was tuned anew on each."""
+
+    def __init__(self, comparisons: Mapping[str, Comparison]) -> None:
+        self._comparisons = dict(comparisons)
+
+    def __getitem__(self, problem: str) -> Comparison:
+        if problem not in self._comparisons:
+            raise KeyError(str(lookup.unknown("problem", problem, list(self))))
+        return self._comparisons[problem]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._comparisons)
+
+    def __len__(self) -> int:
+        return len(self._comparisons)
+
+    @property
+    def steps_run(self) -> int:
+        """Every step of every run."""
+        return sum(each.steps_run for each in self.values())
+
+    @property
+    def warnings(self) -> list[str]:
+        """Every problem's warnings, each after the name of its problem."""
+        return [f"{name}: {text}" for name, each in self.items() for text in each.warnings]
+
+    @property
+    def plot(self) -> "SuitePlots":
+        """Pictures: `plot.profiles()`."""
+        from jaxrace.plot._studies import SuitePlots
+
+        return SuitePlots(next(iter(self.values())).tuning.plot, self.scores)
+
+    def leaderboard(self, metric: str | None = None) -> pd.DataFrame:
+        """Every problem's leaderboard, indexed by problem and entry."""
+        return stacked({name: each.leaderboard(metric) for name, each in self.items()})
+
+    def scores(self, metric: str | None = None) -> xr.DataArray:
+        """Final scores over `(problem, entry, seed)`, for the suite functions of `jaxrace.stats`.
+
+        Each problem has fresh seeds of its own, so `seed` counts them and has no labels.
+        """
+        parts = [each.scores(metric) for each in self.values()]
+        if len({part.attrs["better"] for part in parts}) > 1:
+            raise ValueError(f"The problems disagree on which way {parts[0].name!r} is better.")
+        attrs = {
+            "better": parts[0].attrs["better"],
+            "deterministic": int(all(part.attrs["deterministic"] for part in parts)),
+        }
+        coords = {"problem": np.array(list(self), object), "entry": parts[0]["entry"].values}
+        name = " or ".join(dict.fromkeys(str(part.name) for part in parts))
+        return xr.DataArray(np.stack(parts), coords, [*coords, "seed"], name, attrs)
+
+    def save(self, path: files.PathLike) -> None:
+        """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
+        parts = [data for each in self.values() for data in (each.tuning.data, each.result.data)]
+        files.save_study(path, "suite", parts, list(self))
+
+    def _summary(self) -> Summary:
+        title = f"Comparisons on {counted(len(self), 'problem')}: {self.steps_run:,} steps in all"
+        remark = "Scores are medians over fresh seeds. For verdicts, index by a problem's name."
+        said = [f"{name}: {text}" for name in self for text in remarks(self[name].result.data)]
+        return Summary(title, self.leaderboard(), [remark, *said], self.warnings)
+
+
+def load(path: files.PathLike) -> Result | Tuning | Comparison | Suite:
+    """Read a saved `Result`, `Tuning`, `Comparison` or `Suite`. The file holds no code.
+
+    A checkpoint's folder opens too, lazily, if it holds a result that was too large for memory.
+
+    Raises:
+        ValueError: If the file is truncated, is none of those, or comes from a newer jaxrace.
+    """
+    if Path(path).expanduser().is_dir():
+        return Result(checkpoint.load(path))
+    kind, parts, names, landscapes = files.read(path)
+    if kind == "race":
+        return Result(parts[0], landscapes=landscapes)
+    if kind == "tuning":
+        return Tuning(parts[0])
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    comparisons = [Comparison(Tuning(trials), Result(report)) for trials, report in pairs]
+    return Suite(dict(zip(names, comparisons, strict=True))) if kind == "suite" else comparisons[0]

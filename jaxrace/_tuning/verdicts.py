@@ -1,0 +1,200 @@
+"""Whether one entry beats another, in one sentence."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from jaxrace._result import lookup, ranking
+from jaxrace._result.display import interval
+from jaxrace._result.ranking import starting_costs
+from jaxrace._result.schema import default_metric
+from jaxrace._tuning import dataset
+from jaxrace._tuning.history import distance, median, rounding, spread
+from jaxrace._tuning.warnings import UNEQUAL_WORK, UNSTABLE
+from jaxrace._values import SETS, cell, counted
+from jaxrace.stats._intervals import Estimate, paired_difference, seeds_needed
+
+_ERROR_RATE = 0.05
+# Two implementations of one rule round their constants differently, as if one's rate were off by
+# about 1e-5, and paired seeds would find that significant. Such a change moves a score by less than
+# this share of its spread over seeds, or of its movement in the last tenth of the run.
+_NEGLIGIBLE, _LATE = 1e-3, 0.9
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """The answer to "is `a` better than `b`?". It prints as one sentence.
+
+    Attributes:
+        winner: `a`, `b`, or None for "cannot tell".
+        difference: The typical value of `a`'s metric minus `b`'s on the same seed.
+        low, high: Its interval. The intervals of all pairs of entries hold together 95% of the
+            time. They are infinite if the seeds are too few, and NaN if nothing is random.
+    """
+
+    a: str
+    b: str
+    metric: str
+    winner: str | None
+    difference: float
+    low: float
+    high: float
+    sentence: str
+
+    def __repr__(self) -> str:
+        return self.sentence
+
+
+def judge(report: xr.Dataset, tuning: xr.Dataset, a: str, b: str, metric: str) -> Verdict:
+    """Compare two entries in `report`, the race of the winners of `tuning`."""
+    pair = _Pair(report, a, b, metric)
+    value, low, high = pair.estimate
+    reason = next(_doubts(pair, tuning), None)
+    if reason is not None:
+        clauses = [f"Cannot tell {a} from {b}: {reason}"]
+    else:
+        clauses = [f"{pair.leader} beats {pair.trailer}: {pair.lead}", *_remarks(pair, tuning)]
+    sentence = "; ".join([*clauses, *_basis(report, metric)]) + "."
+    shown = (value, low, high) if pair.sign > 0 else (-value, -high, -low)
+    return Verdict(a, b, metric, None if reason else pair.leader, *shown, sentence)
+
+
+def held_out_twin(report: xr.Dataset, metric: str) -> str | None:
+    """The same metric on the test set, if there is one."""
+    twin = f"test_{metric.removeprefix('val_')}"
+    is_alike = twin in report and report[twin].attrs["better"] == report[metric].attrs["better"]
+    return twin if is_alike else None
+
+
+class _Pair:
+    """Two entries' costs on the same seeds. The leader is ahead, if only by chance."""
+
+    def __init__(self, report: xr.Dataset, a: str, b: str, metric: str) -> None:
+        self.report, self.a, self.b, self.metric = report, a, b, metric
+        rows = [lookup.entry_positions(report)[entry][0] for entry in (a, b)]
+        self.rows = dict(zip((a, b), rows, strict=True))
+        self.costs = dict(zip((a, b), ranking.final_costs(report, metric)[0, rows], strict=True))
+        self.start = median(starting_costs(report, metric)[rows[0]])
+        self.sign, self.seeds = ranking.sign(report, metric), report.sizes["seed"]
+        self.is_random = not report.attrs["deterministic"]
+        self.pairs = math.comb(report.sizes["config"], 2)
+        self.confidence = 1 - _ERROR_RATE / self.pairs
+        self.estimate = paired_difference(self.costs[a], self.costs[b], self.confidence)
+        if not self.is_random:
+            self.estimate = Estimate(self.estimate.value, math.nan, math.nan)
+        self.leader, self.trailer = (a, b) if self.estimate.value <= 0 else (b, a)
+        self.gap = abs(self.estimate.value)
+        self.least_gap = min(map(abs, self.estimate[1:])) if self.is_random else self.gap
+        self.findings = [f for f in dataset.findings_of(report) if f.entry in (a, b)]
+
+    @property
+    def is_negligible(self) -> bool:
+        cost = median(self.costs[self.leader])
+        error = rounding(self.report.attrs, self.metric, cost, self.start)
+        return self.gap <= max(error, _NEGLIGIBLE * min(map(self._movement, self.costs)))
+
+    def _movement(self, entry: str) -> float:
+        """How much an entry's score varies over seeds, or still changes at the end."""
+        costs, steps = self.costs[entry], self.report["step"].values
+        if "step" not in self.report[self.metric].dims:
+            return distance(median(costs), 0.0)  # a count, whose zero is real
+        late = np.flatnonzero(steps <= _LATE * steps[-1])[-1] or 1
+        curves = self.sign * self.report[self.metric].values[self.rows[entry], :, late:]
+        changes = list(map(distance, curves.min(axis=1), curves.max(axis=1)))
+        return max(spread(costs), median(np.array(changes)))
+
+    @property
+    def is_chance(self) -> bool:
+        return self.estimate.low <= 0 <= self.estimate.high
+
+    @property
+    def lead(self) -> str:
+        """The leader's advantage and its interval, in words."""
+        if math.isinf(self.gap):
+            failed = int(np.isposinf(self.costs[self.trailer]).sum())
+            perfect = int(np.isneginf(self.costs[self.leader]).sum())
+            diverged = (self.report["diverged_at"].values[self.rows[self.trailer]] >= 0).sum()
+            if perfect > failed:
+                how = f"{self.leader}'s {self.metric} is perfect"
+            elif self.metric == "steps_to_target":
+                how = f"{self.trailer} never reached the target"
+            elif diverged < failed:
+                how = f"{self.trailer}'s {self.metric} is the worst possible"
+            else:
+                how = f"{self.trailer} diverged"
+            return how + f" on {max(perfect, failed)} of {self.seeds} seeds" * self.is_random
+        way = "lower" if self.sign > 0 else "higher"
+        lead = f"{self.leader}'s {self.metric} is {way} by {cell(self.gap, 3)}"
+        if not self.is_random:
+            return f"{lead} (nothing is random, so there is no interval)"
+        ends = self.estimate[1:]
+        low, high = sorted(0.0 - end if self.leader == self.a else end for end in ends)
+        corrected = f", corrected for {self.pairs} pairs" * (self.pairs > 1)
+        span = interval(low, high)
+        return f"{lead} (95% interval {span} over {self.seeds} paired seeds{corrected})"
+
+    def on_test_set(self) -> "_Pair | None":
+        twin = held_out_twin(self.report, self.metric)
+        return None if twin is None else _Pair(self.report, self.a, self.b, twin)
+
+
+def _doubts(pair: _Pair, tuning: xr.Dataset) -> Iterator[str]:
+    """The reasons not to name a winner, the weightiest first."""
+    yield from (finding.veto for finding in pair.findings if finding.veto)
+    needed = seeds_needed(pair.confidence)
+    if pair.is_random and pair.seeds < needed:
+        among = f"among {pair.report.sizes['config']} entries"
+        yield (
+            f"{counted(pair.seeds, 'seed')} {'is' if pair.seeds == 1 else 'are'} too few for any "
+            f"verdict {among}, which takes report_seeds={needed} or more"
+        )
+    typical = set(map(median, pair.costs.values()))
+    if typical == {math.inf}:
+        yield f"neither typically has a finite {pair.metric}"
+    if typical == {-math.inf}:
+        yield f"both typically have a perfect {pair.metric}"
+    if np.array_equal(*pair.costs.values()):
+        yield f"their {pair.metric} is the same" + " on every seed" * pair.is_random
+    if pair.is_negligible and not pair.is_chance:
+        yield f"their {pair.metric} differs by {cell(pair.gap, 3)}, which rounding could explain"
+    if pair.is_chance:
+        yield f"{pair.lead}, which could be chance"
+    for finding in pair.findings:
+        if finding.entry == pair.leader and finding.kind == UNSTABLE:
+            yield f"{pair.lead}, but {finding.text.removesuffix('.')}"
+    tuned_for = tuning.attrs["metric"]
+    is_comparable = pair.metric in (tuned_for, held_out_twin(pair.report, tuned_for))
+    if is_comparable and dataset.doubts_of(tuning)[pair.trailer] >= pair.least_gap:
+        yield f"{pair.lead}, but more tuning of {pair.trailer} could close that gap"
+    test = pair.on_test_set()
+    if test and test.leader != pair.leader and not (test.is_chance or test.is_negligible):
+        yield f"{pair.lead}, but on the test set {pair.trailer} is the better"
+
+
+def _remarks(pair: _Pair, tuning: xr.Dataset) -> Iterator[str]:
+    """What qualifies a win."""
+    if test := pair.on_test_set():
+        agrees = not (test.is_chance or test.is_negligible)
+        yield "the test set agrees" if agrees else "the test set cannot tell them apart"
+    trials = lookup.entry_positions(tuning)
+    won, lost = len(trials[pair.leader]), len(trials[pair.trailer])
+    if won > lost:
+        yield f"but it had {won:,} trials to {pair.trailer}'s {lost:,}"
+    if any(
+        finding.entry == pair.leader and finding.kind == UNEQUAL_WORK for finding in pair.findings
+    ):
+        yield "but it takes more than one gradient a step"
+
+
+def _basis(report: xr.Dataset, metric: str) -> Iterator[str]:
+    """How many examples the metric was scored on, if it has any and the file says."""
+    name = default_metric(report) if metric == "steps_to_target" else metric
+    prefix = max(filter(name.startswith, SETS), key=len)
+    for sets in json.loads(report.attrs.get("examples", "[]")):
+        scored, whole = sets[prefix]
+        part = f"a sample of {scored:,} of the" if scored < whole else "all"
+        yield f"scored on {part} {counted(whole, f'{SETS[prefix]} example')}"

@@ -1,0 +1,402 @@
+"""A score against one hyperparameter, or against two."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LogNorm, Normalize, to_rgba
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from jaxrace._result import lookup, ranking, schema
+from jaxrace._result.ranking import interquartile_mean, matching
+from jaxrace._result.schema import TO_TARGET, default_metric, per_run
+from jaxrace._values import listing
+from jaxrace.plot import _scales, _style
+from jaxrace.plot._scales import Axis, Band, Ruler
+from jaxrace.plot._style import Canvas, Panels, Racer, progress, subject
+
+_HEADROOM = 10.0
+_MOST_POINTS, _MOST_DOTS, _MOST_CROSSES = 1000, 3000, 40
+# Each point of the line through a random sample is the best of about this many configurations.
+_SAMPLES_A_POINT = 5
+_ROW = 0.032  # of the picture's height
+_FAILURES: dict[bool, dict[str, Any]] = {
+    has_diverged: {"marker": marker, "linestyle": "", "markersize": 5, "markeredgewidth": 1.4}
+    for has_diverged, marker in [(True, "x"), (False, "_")]
+}
+
+# None is dark, since on the map they lie next to the dark end of the scale.
+_WORSE, _SHORT, _DIVERGED = "#a6a6a6", "#dcdcdc", "#f2b8b5"
+
+
+class Scores:
+    """The scores that rank one problem's configurations, as costs: lower is better.
+
+    Attributes:
+        runs: The cost of each (config, seed).
+        cost: The interquartile mean of each configuration's; NaN while a seed is unfinished.
+        diverged: Whether divergence made that infinite.
+        start: The cost before the first step, or inf for a count up to the target.
+    """
+
+    def __init__(
+        self,
+        data: xr.Dataset,
+        entries: str | Iterable[str] | None,
+        config: Mapping[str, Any] | None,
+        metric: str | None,
+    ) -> None:
+        if config is not None and not isinstance(config, Mapping):
+            raise ValueError("`config` must be a dict of values to hold, such as {'b1': 0.9}.")
+        self.swept = schema.swept_arguments(data)
+        if isinstance(entries, str) and entries not in self.swept and entries in data.coords:
+            raise ValueError(f"{entries!r} is an argument, not an entry. Pass it as x={entries!r}.")
+        self._data = data
+        is_running = ranking.require_finished(data)[0]
+        self.racers = _style.racers(data, entries, config, metric)
+        groups = lookup.entry_positions(data)
+        self.positions = matching(data, {r.name: groups[r.name] for r in self.racers}, config or {})
+
+        outcomes = ranking.outcomes(data, metric)
+        self.metric = metric or default_metric(data)
+        self.sign = ranking.sign(data, self.metric)
+        self.runs = outcomes.cost[0]
+        self.cost = interquartile_mean(self.runs)
+        self.diverged = np.isposinf(self.cost) & ranking.too_often(outcomes.diverged[0])
+        self.start = np.inf
+        if "step" in data[self.metric].dims:
+            first = self.sign * per_run(data, self.metric, step=0)[0, is_running.argmin()]
+            self.start = float(interquartile_mean(first))
+
+    def values(self, entry: str, argument: str) -> np.ndarray:
+        return schema.argument_values(self._data, argument, self.positions[entry])
+
+    def varied(self, entry: str) -> list[str]:
+        """The arguments that take several values in the entry, with the learning rate first."""
+        names = [n for n in self.swept[entry] if _has_several(self.values(entry, n))]
+        return sorted(names, key=lambda name: name != "learning_rate")
+
+    def best_in_cells(self, positions: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        """Which of `positions` is the best in each cell that holds any, in the cells' order."""
+        if np.bincount(cells).max() == 1:
+            return np.argsort(cells)
+        order = ranking.order(self.cost[positions], self.diverged[positions])
+        return order[np.unique(cells[order], return_index=True)[1]]
+
+    @property
+    def summary(self) -> str:
+        """How the seeds were summarised, for a title."""
+        seeds = self._data.sizes["seed"]
+        return f"interquartile mean of {seeds:,} seeds" if _style.varies(self._data) else ""
+
+    @property
+    def shortfall(self) -> str:
+        """Words for a score that is infinite without divergence."""
+        return "target not reached" if self.metric in TO_TARGET else "not finite"
+
+    @property
+    def label(self) -> str:
+        is_curve = "step" in self._data[self.metric].dims
+        return f"{self.metric} at step {int(self._data['step'][-1]):,}" if is_curve else self.metric
+
+
+def _has_several(values: np.ndarray) -> bool:
+    return bool((values != values[0]).any())
+
+
+class _Profile(NamedTuple):
+    """An entry's best configuration at each value. `x` is None if it lacks the argument."""
+
+    x: np.ndarray | None
+    positions: np.ndarray
+    costs: np.ndarray  # (3, point): the band's edges with the score between them
+    cloud: tuple[np.ndarray, np.ndarray] | None  # a sample's own values and positions
+
+
+def sensitivity(
+    data: xr.Dataset, scores: Scores, x: str | None, band: Band, panels: bool, ax: Panels | None
+) -> Axes | np.ndarray:
+    x = _argument(scores, x)
+    given = {racer.name: scores.values(racer.name, x) for racer in scores.racers}
+    given = {name: values for name, values in given.items() if not _is_absent(values[0])}
+    ruler = Ruler(np.concatenate(list(given.values())))
+    ends = np.cumsum([len(values) for values in given.values()])
+    places = dict(zip(given, np.split(ruler.at, ends[:-1]), strict=True))
+    profiles = [_profile(scores, racer, x, places.get(racer.name), band) for racer in scores.racers]
+    axis = _fit_axis(scores, np.hstack([profile.costs for profile in profiles]))
+    shading = _scales.shading(data, band)
+
+    canvas = Canvas(ax, len(profiles), panels, size=(6.6, 4.8))
+    for axes in canvas.axes:
+        axis.apply(axes)
+        ruler.apply(axes, "x")
+        axes.update_datalim([(ruler.distinct[i], axis.top) for i in (0, -1)])
+        axes.autoscale(axis="x")
+    rows, remarks = 0, []
+    for racer, axes, profile in zip(scores.racers, canvas.of_racer, profiles, strict=True):
+        remarks.append(
+            progress(data, scores.positions[racer.name]) or _remark(scores, racer, profile, x)
+        )
+        if profile.x is None:
+            level = np.clip(scores.sign * profile.costs[1, 0], axis.bottom, axis.top)
+            if profile.costs[1, 0] < np.inf:
+                axes.axhline(level, label=racer.name, **racer.line() | {"linewidth": 1.2})
+            continue
+        if shading:
+            axis.shade(axes, profile.x, scores.sign * profile.costs, racer.colour)
+        _draw_profile(axes, scores, racer, profile, axis)
+        if (failed := np.isposinf(profile.costs[1])).any():
+            _draw_failures(axes, scores, racer, profile, failed, 0 if panels else rows)
+            rows += 1
+
+    title = "\n".join(filter(None, [subject(data), scores.summary + shading]))
+    keys = _failure_keys(scores, np.concatenate([p.positions for p in profiles if p.x is not None]))
+    drawn = canvas.finish(
+        scores.racers, remarks, title=title, xlabel=x, ylabel=scores.label, keys=keys
+    )
+    if rows:
+        for axes in canvas.axes:
+            _make_room(axes, axis, scores.sign, 1 if panels else rows)
+    return drawn
+
+
+def _argument(scores: Scores, x: str | None) -> str:
+    varied = list(dict.fromkeys(n for racer in scores.racers for n in scores.varied(racer.name)))
+    if not varied:
+        raise ValueError(
+            "No hyperparameter takes several values here. Race a sweep, such as "
+            "sweep(jaxrace.adam, learning_rate=log_grid(1e-4, 1, 17))."
+        )
+    if x is None:
+        return "learning_rate" if "learning_rate" in varied else varied[0]
+    if x not in varied:
+        raise lookup.unknown("swept hyperparameter", x, varied)
+    return x
+
+
+def _is_absent(value: Any) -> bool:
+    return bool(value == "" or value != value)
+
+
+def _profile(scores: Scores, racer: Racer, x: str, at: np.ndarray | None, band: Band) -> _Profile:
+    positions, cloud = scores.positions[racer.name], None
+    if at is None:
+        positions = np.array([racer.position])
+    else:
+        cells = np.unique(at, return_inverse=True)[1]
+        count, points = int(cells.max()) + 1, _MOST_POINTS
+        if count == len(at) > 2 * _SAMPLES_A_POINT and len(scores.varied(racer.name)) > 1:
+            # In a sample no value comes twice, and a line through them all would be a scribble.
+            cloud = at[:_MOST_DOTS], positions[:_MOST_DOTS]
+            points = min(count // _SAMPLES_A_POINT, round(2 * np.sqrt(count)), 100)
+        best = scores.best_in_cells(positions, cells * min(points, count) // count)
+        at, positions = at[best], positions[best]
+    costs = _scales.spread(scores.sign * scores.runs[positions], band, scores.sign, axis=1)
+    costs[1] = scores.cost[positions]
+    return _Profile(at, positions, costs, cloud)
+
+
+def _fit_axis(scores: Scores, costs: np.ndarray) -> Axis:
+    finite = costs[:, costs[1] < np.inf]
+    finite = finite[np.isfinite(finite)]
+    if not len(finite):
+        return Axis("linear", {}, 0, 1, scores.sign)
+    best = float(finite.min())
+    ceiling = _scales.ceiling(max(scores.start, best), best, scores.sign, _HEADROOM)
+    return _scales.fit(finite, float(finite[finite <= ceiling].max()), scores.sign)
+
+
+def _draw_profile(ax: Axes, scores: Scores, racer: Racer, profile: _Profile, axis: Axis) -> None:
+    assert profile.x is not None
+    if profile.cloud is not None:
+        at, positions = profile.cloud
+        heights = axis.drawable(scores.sign * scores.cost[positions])
+        ax.plot(at, heights, ".", color=racer.colour, markersize=6, alpha=0.4, markeredgewidth=0)
+    heights = axis.drawable(scores.sign * profile.costs[1])
+    marker = "o" if len(heights) <= _MOST_CROSSES else ""
+    ax.plot(profile.x, heights, label=racer.name, marker=marker, markersize=3.5, **racer.line())
+    winner = np.flatnonzero(profile.positions == racer.position)
+    best = winner[0] if len(winner) else profile.costs[1].argmin()
+    dot: Any = racer.dot() | {"clip_on": not np.isneginf(profile.costs[1, best])}
+    ax.plot(profile.x[best], heights[best], linestyle="", zorder=4, **dot)
+
+
+def _draw_failures(
+    ax: Axes, scores: Scores, racer: Racer, profile: _Profile, failed: np.ndarray, row: int
+) -> None:
+    """Marks along the worse edge of the picture, in a row for each entry."""
+    assert profile.x is not None
+    shown = np.flatnonzero(failed)[:: -(-len(failed) // _MOST_CROSSES)]
+    height = _ROW * (row + 0.6)
+    for has_diverged, marker in _FAILURES.items():
+        x = profile.x[shown[scores.diverged[profile.positions[shown]] == has_diverged]]
+        ax.plot(
+            x,
+            np.full(len(x), 1 - height if scores.sign > 0 else height),
+            transform=ax.get_xaxis_transform(),
+            color=racer.colour,
+            **marker,
+        )
+
+
+def _failure_keys(scores: Scores, positions: np.ndarray) -> Sequence[Line2D]:
+    kinds = np.unique(scores.diverged[positions[np.isposinf(scores.cost[positions])]])
+    labels = {True: "diverged", False: scores.shortfall}
+    return [Line2D([], [], color="#808080", label=labels[k], **_FAILURES[k]) for k in kinds[::-1]]
+
+
+def _make_room(ax: Axes, axis: Axis, sign: int, rows: int) -> None:
+    """Move the worse edge outwards, so that the marks of failure lie beyond every score."""
+    transform = ax.yaxis.get_transform()
+    better, worse = transform.transform(np.array([axis.bottom, axis.top]))[::sign]
+    worse = better + (worse - better) / (1 - min(_ROW * rows, 0.4))
+    ax.set_ylim(*transform.inverted().transform(np.array([better, worse]))[::sign])
+
+
+def _remark(scores: Scores, racer: Racer, profile: _Profile, x: str) -> str:
+    if np.isposinf(scores.cost[racer.position]):
+        return "diverged" if scores.diverged[racer.position] else scores.shortfall
+    if profile.x is None:
+        return f"{x} not swept"
+    costs = profile.costs[1]
+    is_at_edge = len(costs) > 2 and min(costs[0], costs[-1]) < costs[1:-1].min()
+    is_ordered = scores.values(racer.name, x).dtype != object and profile.cloud is None
+    return "best at the edge of the range" if is_at_edge and is_ordered else ""
+
+
+def heatmap(
+    data: xr.Dataset,
+    scores: Scores,
+    x: str | None,
+    y: str | None,
+    is_named: bool,
+    ax: Panels | None,
+) -> Axes | np.ndarray:
+    pairs = _pairs(scores, x, y, is_named)
+    racers = [racer for racer in scores.racers if racer.name in pairs]
+    palette = _Palette(scores, np.concatenate([scores.positions[name] for name in pairs]))
+
+    canvas = Canvas(ax, len(racers), True, size=(6.6, 5.4))
+    remarks = []
+    for racer, axes in zip(racers, canvas.axes, strict=True):
+        positions = scores.positions[racer.name]
+        across, up = (Ruler(scores.values(racer.name, name)) for name in pairs[racer.name])
+        choose = functools.partial(scores.best_in_cells, positions)
+        _scales.paint(axes, across, up, choose, functools.partial(palette.colours, positions))
+        if scores.cost[racer.position] < np.inf:
+            best = np.flatnonzero(positions == racer.position)
+            style: Any = racer.dot() | {"markeredgecolor": "white", "markeredgewidth": 1.3}
+            axes.plot(across.at[best], up.at[best], linestyle="", clip_on=False, **style)
+        others = [name for name in scores.varied(racer.name) if name not in pairs[racer.name]]
+        remarks.append(f"each cell at its best {', '.join(others)}" if others else "")
+
+    racers = [racer._replace(settings=_best(scores, racer)) for racer in racers]
+    title = ", ".join(filter(None, [subject(data), scores.summary]))
+    drawn = canvas.finish(racers, remarks, title=title, xlabel="", ylabel="", keys=palette.keys())
+    for racer, axes in zip(racers, canvas.axes, strict=True):
+        axes.set_xlabel(pairs[racer.name][0], parse_math=False)
+        axes.set_ylabel(pairs[racer.name][1], parse_math=False)
+    palette.add_bar(canvas.axes)
+    return drawn if len(drawn) > 1 else drawn[0]
+
+
+def _best(scores: Scores, racer: Racer) -> str:
+    return f"best: {racer.settings}" if scores.cost[racer.position] < np.inf else ""
+
+
+def _pairs(scores: Scores, x: str | None, y: str | None, is_named: bool) -> dict[str, list[str]]:
+    """The two arguments of each entry that has them. One that the user named must."""
+    varied = {racer.name: scores.varied(racer.name) for racer in scores.racers}
+    known = list(dict.fromkeys(name for names in varied.values() for name in names))
+    for name in (x, y):
+        if name is not None and name not in known:
+            raise lookup.unknown("swept hyperparameter", name, known)
+    if x is not None and x == y:
+        raise ValueError(f"`x` and `y` are both {x!r}. For one hyperparameter, use `sensitivity`.")
+    pairs = {}
+    for entry, names in varied.items():
+        rest = iter(name for name in names if name not in (x, y))
+        pair = [x or next(rest, ""), y or next(rest, "")]
+        if set(pair) <= set(names):
+            pairs[entry] = pair
+    lacking = [entry for entry in varied if entry not in pairs]
+    if not pairs or (is_named and lacking):
+        sweeps = listing(varied[lacking[0]]) or "none"
+        raise ValueError(
+            f"A heat map needs an entry that sweeps both its hyperparameters, and {lacking[0]!r} "
+            f"sweeps {sweeps}. For one hyperparameter, use `sensitivity`."
+        )
+    return pairs
+
+
+class _Palette:
+    """Colours from the best score to the start's, and others for what ended worse than that."""
+
+    def __init__(self, scores: Scores, positions: np.ndarray) -> None:
+        self._scores = scores
+        costs = scores.cost[positions]
+        finite = costs[np.isfinite(costs)]
+        has_gained = (costs < scores.start).any()
+        # Rounding must not decide whether a run that stood still got worse.
+        self._limit = scores.start + 1e-3 * abs(scores.start) if has_gained else np.inf
+        self._kinds = np.unique(self._kind(positions))
+        self._colours = ScalarMappable(
+            _norm(finite[finite <= self._limit], scores.sign),
+            matplotlib.colormaps["viridis_r" if scores.sign > 0 else "viridis"],
+        )
+        norm: Any = self._colours.norm
+        best, end = (norm.vmin, "min") if scores.sign > 0 else (-norm.vmax, "max")
+        self._extend = end if (costs < best).any() else "neither"
+        self._others = {
+            1: ("worse than the start", _WORSE),
+            2: (scores.shortfall, _SHORT),
+            3: ("diverged", _DIVERGED),
+            4: ("unfinished", "#00000000"),
+        }
+
+    def colours(self, positions: np.ndarray, points: np.ndarray) -> np.ndarray:
+        positions, norm = positions[points], self._colours.norm
+        values = np.clip(self._scores.sign * self._scores.cost[positions], norm.vmin, norm.vmax)
+        colours, kinds = self._colours.to_rgba(values), self._kind(positions)
+        for kind, (_, colour) in self._others.items():
+            colours[kinds == kind] = to_rgba(colour)
+        return colours
+
+    def keys(self) -> list[Patch]:
+        shown = [self._others[kind] for kind in self._kinds if kind]
+        return [Patch(color=colour, label=label) for label, colour in shown]
+
+    def add_bar(self, axes: Sequence[Any]) -> None:
+        if 0 in self._kinds:
+            bar = axes[0].figure.colorbar(
+                self._colours,
+                ax=axes,
+                fraction=0.05,
+                pad=0.02,
+                extend=self._extend,
+            )
+            bar.set_label(self._scores.label, parse_math=False)
+            if isinstance(bar.norm, LogNorm):
+                _scales.label_short_log_axis(bar.ax.yaxis, *bar.ax.get_ylim())
+
+    def _kind(self, positions: np.ndarray) -> np.ndarray:
+        cost, diverged = self._scores.cost[positions], self._scores.diverged[positions]
+        return np.select(
+            [np.isnan(cost), diverged, np.isposinf(cost), cost > self._limit], [4, 3, 2, 1], 0
+        )
+
+
+def _norm(costs: np.ndarray, sign: int) -> Normalize:
+    if not len(costs):
+        return Normalize(0, 1)
+    best, worst = float(costs.min()), float(costs.max())
+    axis = _scales.fit(costs, worst, sign)
+    if axis.scale != "linear":
+        return LogNorm(axis.options.get("linthresh", best), worst * (1 + 1e-9))
+    return Normalize(*sorted([sign * best, sign * worst]) if best < worst else axis[2:4])
