@@ -92,9 +92,7 @@ class Outcomes(NamedTuple):
 
     cost: np.ndarray  # the ranking metric, negated if higher is better; inf after divergence
     diverged: np.ndarray
-    tie_break: (
-        np.ndarray | None
-    )  # the default metric's cost, if that is not the ranking metric already
+    tie_break: np.ndarray | None  # the default metric's cost, if another ranks
 
     def all_diverged(self) -> np.ndarray:
         """For each problem, whether every configuration lost over a quarter of its seeds."""
@@ -111,9 +109,14 @@ def sign(data: xr.Dataset, metric: str) -> int:
     return -1 if data[metric].attrs["better"] == "higher" else 1
 
 
+def distinct(metrics: np.ndarray) -> list[str]:
+    """The names in the order in which they come. Nearly always all problems have the same."""
+    return list(dict.fromkeys([str(metrics[0]), *metrics[metrics != metrics[0]].tolist()]))
+
+
 def _costs(data: xr.Dataset, metrics: np.ndarray, step: int = -1) -> np.ndarray:
     """Each problem's own metric at one step, as (problem, config, seed) costs."""
-    first, *others = np.unique(metrics)
+    first, *others = distinct(metrics)
     cost = sign(data, first) * per_run(data, first, step)
     for name in others:
         is_own = (metrics == name)[:, None, None]
@@ -210,11 +213,12 @@ def score(data: xr.Dataset, metric: str | None = None) -> xr.DataArray:
     data = reshape.as_of_last_step(data)
     finished(data)
     costs = interquartile_mean(final_costs(data, metric))
-    names = default_metrics(data).tolist() if metric is None else [metric]
-    signs = {name: sign(data, name) for name in sorted(set(names))}
-    scores = np.array([[signs[name]] for name in names]) * costs
+    metrics = default_metrics(data) if metric is None else np.array([metric])
+    names = sorted(distinct(metrics))
+    signs = np.select([metrics == name for name in names], [sign(data, name) for name in names])
+    scores = signs[:, None] * costs
     template = data["diverged_at"].isel(seed=0, drop=True)
-    return template.copy(data=scores.reshape(template.shape)).rename(" or ".join(signs))
+    return template.copy(data=scores.reshape(template.shape)).rename(" or ".join(names))
 
 
 def order(

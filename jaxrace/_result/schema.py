@@ -114,7 +114,10 @@ def default_metric(data: xr.Dataset) -> str:
 def progress_metrics(data: xr.Dataset) -> np.ndarray:
     """For each problem, the metric that training itself improves: the loss, if that is trained."""
     names = default_metrics(data)
-    return np.where((names == "val_loss") & has_metric(data, "loss"), "loss", names)
+    is_validated = names == "val_loss"
+    if not is_validated.any():
+        return names
+    return np.where(is_validated & has_metric(data, "loss"), "loss", names)
 
 
 def problem_labels(shapes: Mapping[str, Sequence[int]]) -> list[str | int]:

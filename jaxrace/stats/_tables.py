@@ -91,7 +91,7 @@ def _board(data: xr.Dataset, metric: str | None) -> pd.DataFrame:
 
     if metric is None:
         metrics = default_metrics(data)[problems]
-        names = sorted(dict.fromkeys(metrics.tolist()), key=lambda name: name != "val_loss")
+        names = sorted(ranking.distinct(metrics), key=lambda name: name != "val_loss")
         columns: dict[str, Any] = {
             name: np.where(metrics == name, ranking.sign(data, name) * cost, np.nan)
             for name in names
@@ -111,7 +111,7 @@ def _board(data: xr.Dataset, metric: str | None) -> pd.DataFrame:
             columns[metric] = np.where(np.isnan(work) & np.isposinf(cost), np.nan, cost)
     # A score ignores a quarter of the seeds, and where more diverged that is plain to see.
     went_wrong = ranking.too_often((blown_up | runs.diverged)[problems, config])
-    for name in np.unique(watched := progress_metrics(data)[problems]):
+    for name in ranking.distinct(watched := progress_metrics(data)[problems]):
         text = f"ended far {'above' if ranking.sign(data, name) > 0 else 'below'} its start"
         note = _with_note(note, went_wrong & (diverged <= 0.25) & (watched == name), text)
     if "overflowed" in data:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from results.drawing import draw, legend, line
+from results.drawing import close_figures, draw, legend, line  # noqa: F401
 from results.made_up import Source, descent, ending_in, result, swept
 
 import jaxrace
@@ -159,3 +159,18 @@ def test_files_keep_the_mark(partial, tmp_path):
     loaded = jaxrace.load(tmp_path / "race.nc")
     xr.testing.assert_identical(loaded.data, partial.data)
     assert loaded.data.unfinished.dtype == bool
+
+
+def test_basins_leave_gaps():
+    problems = {"": swept(start=np.array([(0.0, 0), (1, 0), (0, 1), (1, 1)]))}
+    race = ending_in(
+        {"a": swept()}, np.ones((4, 1, 1)), problems=problems, final_params=np.zeros((4, 1, 1, 2))
+    )
+    ax = draw(stopped(race, [[[1]], [[0]], [[-1]], [[1]]]), "basins", minima=[(0, 0)])
+    np.testing.assert_array_equal(ax.collections[0].get_array()[..., 3], [[1, 0], [0, 1]])
+    assert ax.get_title() == "a\n50% unfinished"
+
+
+def test_an_animation_plays_what_is_there(partial, tmp_path):
+    partial.plot.animate(frames=3).save(tmp_path / "race.gif")
+    assert (tmp_path / "race.gif").read_bytes().startswith(b"GIF")
