@@ -11,6 +11,7 @@ from jaxrace._result.schema import (
     curve_names,
     default_metric,
     default_metrics,
+    entry_configs,
     is_from_first_release,
 )
 from jaxrace._sweep import Sweep, Values
@@ -24,20 +25,22 @@ class Entry(NamedTuple):
     """What one result knows of an entry. Whatever it does not know is empty."""
 
     sweep: Sweep
+    positions: np.ndarray  # of its configurations in the result
+    members: np.ndarray  # the numbers of those in the sweep
     digests: list[str]  # of each static group's traced mathematics, in order
     factory: str | None  # a fingerprint of the code
     objects: dict[str, str | None]  # those of its schedules and the like
 
 
-def entry_of(data: xr.Dataset, name: str, sweep: Sweep) -> Entry:
+def entry_of(data: xr.Dataset, name: str, sweep: Sweep, positions: np.ndarray) -> Entry:
+    members = data["config"].values[positions] - entry_configs(data, name).start
     digests = json.loads(data.attrs.get("entry_digests", "{}")).get(name) or []
     code = json.loads(data.attrs.get("entry_fingerprints", "{}")).get(name, {})
     objects = code.get("objects", {})
     # Objects that look alike are numbered, so with some dropped the numbers mean others.
     is_whole = objects.keys() == opaque_arguments(sweep).keys()
-    return Entry(
-        sweep, digests if all(digests) else [], code.get("factory") if is_whole else None, objects
-    )
+    factory = code.get("factory") if is_whole else None
+    return Entry(sweep, positions, members, digests if all(digests) else [], factory, objects)
 
 
 def entry_fingerprints(factory: Any, sweep: Sweep) -> dict[str, Any]:

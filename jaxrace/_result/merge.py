@@ -13,6 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._result import comparable, lookup, schema
+from jaxrace._result.comparable import Entry
 from jaxrace._result.landscape import Frame, Landscape
 from jaxrace._result.names import check_names
 from jaxrace._result.result import Result, Source
@@ -31,13 +32,6 @@ from jaxrace._values import (
 _KEPT = {"params", "final_params"}
 # A result stores these only if it has something to say.
 _OPTIONAL = "overflowed", "gradient_evaluations", "evaluations_to_target"
-
-
-class Share(NamedTuple):
-    """What one result holds of an entry."""
-
-    sweep: Sweep
-    members: np.ndarray  # numbers of configurations in that sweep
 
 
 class _Placement(NamedTuple):
@@ -69,13 +63,9 @@ def merge(*results: Result | Iterable[Result]) -> Result:
     """
     parts = _as_results(results)
     datasets, forms = _with_common_forms([part.data for part in parts])
-    shares = [_shares(part) for part in parts]
-    known = [
-        {name: comparable.entry_of(data, name, share.sweep) for name, share in each.items()}
-        for data, each in zip(datasets, shares, strict=True)
-    ]
+    known = [_entries_of(part) for part in parts]
     _refuse_differences(datasets, known)
-    entries, configs = _unite_entries(datasets, shares)
+    entries, configs = _unite_entries(datasets, known)
     check_names(entries, None, ())
 
     seeds = datasets[0]["seed"].values
@@ -176,19 +166,15 @@ def _with_common_forms(
     return renumbered, forms
 
 
-def _shares(result: Result) -> dict[str, Share]:
-    data = result.data
+def _entries_of(result: Result) -> dict[str, Entry]:
     return {
-        entry: Share(
-            result._sweep(entry),
-            data["config"].values[positions] - schema.entry_configs(data, entry).start,
-        )
-        for entry, positions in lookup.entry_positions(data).items()
+        name: comparable.entry_of(result.data, name, result._sweep(name), positions)
+        for name, positions in lookup.entry_positions(result.data).items()
     }
 
 
 def _refuse_differences(
-    datasets: Sequence[xr.Dataset], known: Sequence[Mapping[str, comparable.Entry]]
+    datasets: Sequence[xr.Dataset], known: Sequence[Mapping[str, Entry]]
 ) -> None:
     is_unchecked = False
     for i, j in itertools.combinations(range(len(datasets)), 2):
@@ -209,18 +195,17 @@ def _refuse_differences(
 
 
 def _unite_entries(
-    datasets: Sequence[xr.Dataset], shares: Sequence[Mapping[str, Share]]
+    datasets: Sequence[xr.Dataset], known: Sequence[Mapping[str, Entry]]
 ) -> tuple[dict[str, Sweep], list[np.ndarray]]:
     """Every entry's sweep, and the new position of each result's configurations."""
     entries: dict[str, Sweep] = {}
     configs = [np.empty(data.sizes["config"], np.int64) for data in datasets]
-    positions = [lookup.entry_positions(data) for data in datasets]
-    for entry in dict.fromkeys(name for each in shares for name in each):
-        holders = [i for i, each in enumerate(shares) if entry in each]
+    for entry in dict.fromkeys(name for each in known for name in each):
+        holders = [i for i, each in enumerate(known) if entry in each]
         first = sum(sweep.size for sweep in entries.values())
-        entries[entry], places = unite([shares[i][entry] for i in holders])
+        entries[entry], places = _unite([known[i][entry] for i in holders])
         for i, place in zip(holders, places, strict=True):
-            configs[i][positions[i][entry]] = first + place
+            configs[i][known[i][entry].positions] = first + place
     return entries, configs
 
 
@@ -313,7 +298,7 @@ def _attrs(datasets: Sequence[xr.Dataset], variables: Mapping[str, xr.Variable])
 
 
 def _entry_hashes(
-    known: Sequence[Mapping[str, comparable.Entry]], entries: Mapping[str, Sweep]
+    known: Sequence[Mapping[str, Entry]], entries: Mapping[str, Sweep]
 ) -> dict[str, Any]:
     """The attributes by which a later merge knows each entry, as far as they still hold."""
     digests, fingerprints = {}, {}
@@ -328,25 +313,25 @@ def _entry_hashes(
     return {"entry_digests": digests, "entry_fingerprints": fingerprints}
 
 
-def unite(shares: Sequence[Share]) -> tuple[Sweep, list[np.ndarray]]:
-    """A sweep with each distinct configuration once, and where each share's members lie in it.
+def _unite(parts: Sequence[Entry]) -> tuple[Sweep, list[np.ndarray]]:
+    """A sweep with each distinct configuration once, and where each part's members lie in it.
 
     It is a grid if the configurations fill one, and otherwise lists them along a single axis.
     The sweeps must have the same arguments.
     """
-    swept = [name for share in shares for name in share.sweep.swept]
+    swept = [name for part in parts for name in part.sweep.swept]
     values, codes = {}, {}
-    for name in dict.fromkeys([*swept, *shares[0].sweep.names]):
-        values[name], codes[name] = _distinct_values(shares, name)
+    for name in dict.fromkeys([*swept, *parts[0].sweep.names]):
+        values[name], codes[name] = _distinct_values(parts, name)
     varied = [name for name in values if name in swept or len(values[name]) > 1]
     constants = {name: values[name][0] for name in values if name not in varied}
-    ends = np.cumsum([len(share.members) for share in shares])
+    ends = np.cumsum([len(part.members) for part in parts])
 
     def along(group: Sequence[str]) -> np.ndarray:
         return _number_rows([codes[name] for name in group]) if group[1:] else codes[group[0]]
 
     count = along(varied).max() + 1 if varied else 1
-    for groups in ([[name] for name in varied], _varied_together(shares, varied), [varied]):
+    for groups in ([[name] for name in varied], _varied_together(parts, varied), [varied]):
         positions = [along(group) for group in groups]
         if math.prod(shape := [int(rows.max()) + 1 for rows in positions]) == count:
             break
@@ -355,15 +340,15 @@ def unite(shares: Sequence[Share]) -> tuple[Sweep, list[np.ndarray]]:
     for group, rows in zip(groups, positions, strict=True):
         firsts = np.unique(rows, return_index=True)[1]
         axes.append({name: _take(values[name], codes[name][firsts]) for name in group})
-    return Sweep(shares[0].sweep.factory, tuple(axes), constants), np.split(places, ends[:-1])
+    return Sweep(parts[0].sweep.factory, tuple(axes), constants), np.split(places, ends[:-1])
 
 
-def _distinct_values(shares: Sequence[Share], name: str) -> tuple[Values, np.ndarray]:
+def _distinct_values(parts: Sequence[Entry], name: str) -> tuple[Values, np.ndarray]:
     """An argument's distinct values, and the number of its value in every member."""
-    given = [share.sweep.values(name) for share in shares]
+    given = [part.sweep.values(name) for part in parts]
     starts = np.cumsum([0, *map(len, given)])
     used = np.concatenate(
-        [start + _along(share, name) for start, share in zip(starts, shares, strict=False)]
+        [start + _along(part, name) for start, part in zip(starts, parts, strict=False)]
     )
     pool: Values
     if _are_arrays_alike(given):
@@ -383,7 +368,7 @@ def _distinct_values(shares: Sequence[Share], name: str) -> tuple[Values, np.nda
     is_numeric = values.ndim == 1 if isinstance(values, np.ndarray) else all(map(is_number, values))
     if isinstance(values, tuple) and is_numeric and values[1:] and len(set(map(type, values))) == 1:
         values = np.array(values)
-    has_grown = len(values) > len(np.unique(codes[: len(shares[0].members)]))
+    has_grown = len(values) > len(np.unique(codes[: len(parts[0].members)]))
     if has_grown and is_numeric:
         order = np.argsort(values)
         values, codes = _take(values, order), np.argsort(order)[codes]
@@ -397,18 +382,18 @@ def _are_arrays_alike(given: Sequence[Values]) -> bool:
     return len(arrays) == len(given) and len(forms) == 1
 
 
-def _along(share: Share, name: str) -> np.ndarray:
+def _along(part: Entry, name: str) -> np.ndarray:
     """Each member's position among an argument's values."""
-    for number, axis in enumerate(share.sweep.axes):
+    for number, axis in enumerate(part.sweep.axes):
         if name in axis:
-            return np.unravel_index(share.members, share.sweep.shape)[number]
-    return np.zeros(len(share.members), np.int64)
+            return np.unravel_index(part.members, part.sweep.shape)[number]
+    return np.zeros(len(part.members), np.int64)
 
 
-def _varied_together(shares: Sequence[Share], names: Sequence[str]) -> list[list[str]]:
+def _varied_together(parts: Sequence[Entry], names: Sequence[str]) -> list[list[str]]:
     """The names in groups, joined wherever some result has two of them on one axis."""
     leader = {name: name for name in names}
-    for axis in (axis for share in shares for axis in share.sweep.axes):
+    for axis in (axis for part in parts for axis in part.sweep.axes):
         joined = [leader[name] for name in axis]
         leader = {name: joined[0] if old in joined else old for name, old in leader.items()}
     return [[name for name in names if leader[name] == x] for x in dict.fromkeys(leader.values())]

@@ -256,10 +256,9 @@ def find_winners(
             break
         new = {entry: each.extend(extra, ends.get(entry, {})) for entry, each in searches.items()}
 
-    narrow = warnings.neighbours(history, moving, rungs[0].seeds)
     return winners, [
         *(warnings.of_edge(edge, history, winners[edge.entry], widen) for edge in edges),
-        *(warnings.of_neighbours(each, history, winners[each.entry]) for each in narrow),
+        *warnings.of_neighbours(history, moving, rungs[0].seeds),
         *warnings.of_budgets(searches, cut_short),
         *warnings.of_runs(learning),
     ]

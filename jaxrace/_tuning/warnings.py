@@ -38,6 +38,23 @@ OVERFLOW, OVERFITS = "overflow", "overfits"
 OF_RUNS = (NEVER_LEARNED, UNSTABLE, MISSES, OVERFLOW, OVERFITS)
 
 
+class Finding(NamedTuple):
+    """One warning.
+
+    Attributes:
+        entry: Whom it concerns; "" for the whole study.
+        kind: A word or two for the leaderboard.
+        veto: If it rules out any verdict on the entry, the reason.
+        doubt: How much better the entry might score. A smaller defeat is no verdict.
+    """
+
+    entry: str
+    kind: str
+    text: str
+    veto: str = ""
+    doubt: float = 0.0
+
+
 @dataclass(frozen=True)
 class Learning:
     """The runs of each entry's winner, in the study that `history` belongs to."""
@@ -120,16 +137,6 @@ class Edge(NamedTuple):
     is_steep: bool
 
 
-class Neighbours(NamedTuple):
-    """The costs of a winner and of a value to each side, if these differ from it by much."""
-
-    entry: str
-    name: str
-    below: float
-    cost: float
-    above: float
-
-
 def edges(history: History, winners: Mapping[str, Trial]) -> list[Edge]:
     near = {entry: list(_near_ends(history.searches[entry], w)) for entry, w in winners.items()}
     probes = {entry: [t for *_, end, inner in near[entry] for t in (end, inner)] for entry in near}
@@ -171,19 +178,31 @@ def way_to_learn(learning: Learning, entry: str) -> dict[str, int]:
     return {}
 
 
-def neighbours(history: History, winners: Mapping[str, Trial], seeds: int) -> list[Neighbours]:
+def of_neighbours(history: History, winners: Mapping[str, Trial], seeds: int) -> Iterator[Finding]:
     """Winners that are much better than both their neighbours, or much worse than one."""
     doubts = {entry: list(_doubts(history, entry, w, seeds)) for entry, w in winners.items()}
     history.run({e: [t for _, *pair in doubts[e] for t in pair] for e in doubts}, seeds)
-    found = []
     for entry, winner in winners.items():
         for name, lower, higher in doubts[entry]:
-            below, cost, above = (_cost(history, entry, t, seeds) for t in (lower, winner, higher))
-            nearest, start = min(below, above), _standing(history, entry, winner)[2]
-            is_narrow = nearest - cost > _much(history, cost, start)
-            if is_narrow or cost - nearest > _much(history, cost, start):
-                found.append(Neighbours(entry, name, below, cost, above))
-    return found
+            costs = [_cost(history, entry, trial, seeds) for trial in (lower, winner, higher)]
+            missed = costs[1] - min(costs[::2])
+            if abs(missed) > _much(history, costs[1], _standing(history, entry, winner)[2]):
+                value = history.searches[entry].number(winner, name)
+                best = f"{entry}'s best {name}, {cell(value, 3)},"
+                shown = told_apart(*(history.signs["cost"] * cost for cost in costs))
+                below, cost, above = np.where(np.isposinf(costs), "failure", shown)
+                scores = (
+                    f"{history.metric} is {cost} there, {below} at {cell(value / NEIGHBOUR, 3)} "
+                    f"and {above} at {cell(value * NEIGHBOUR, 3)}"
+                )
+                yield _of_optimum(entry, best, scores, missed)
+
+
+def _of_optimum(entry: str, best: str, scores: str, missed: float) -> Finding:
+    if missed < 0:
+        return Finding(entry, KNIFE_EDGE, f"{best} is a knife edge: {scores}.")
+    text = f"{best} is not its optimum: {scores}. Give it more trials or a narrower range."
+    return Finding(entry, "coarse search", text, doubt=missed)
 
 
 def _near_ends(search: Search, winner: Trial) -> Iterator[tuple[str, int, Trial, Trial]]:
@@ -255,23 +274,6 @@ def _standing(history: History, entry: str, winner: Trial) -> tuple[str, float, 
     return field, median(runs[field]), median(runs[f"{field}_start"])
 
 
-class Finding(NamedTuple):
-    """One warning.
-
-    Attributes:
-        entry: Whom it concerns; "" for the whole study.
-        kind: A word or two for the leaderboard.
-        veto: If it rules out any verdict on the entry, the reason.
-        doubt: How much better the entry might score. A smaller defeat is no verdict.
-    """
-
-    entry: str
-    kind: str
-    text: str
-    veto: str = ""
-    doubt: float = 0.0
-
-
 def of_edge(edge: Edge, history: History, winner: Trial, may_widen: bool) -> Finding:
     search = history.searches[edge.entry]
     span, value = search.ranges[edge.name], search.number(winner, edge.name)
@@ -292,22 +294,6 @@ def of_edge(edge: Edge, history: History, winner: Trial, may_widen: bool) -> Fin
     if edge.is_steep:
         return Finding(edge.entry, EDGE, text, where)
     return Finding(edge.entry, EDGE, text, doubt=edge.gain / MATTERS)
-
-
-def of_neighbours(found: Neighbours, history: History, winner: Trial) -> Finding:
-    value = history.searches[found.entry].number(winner, found.name)
-    shown = told_apart(*(history.signs["cost"] * cost for cost in found[2:]))
-    below, cost, above = np.where(np.isposinf(found[2:]), "failure", shown)
-    scores = (
-        f"{history.metric} is {cost} there, {below} at {cell(value / NEIGHBOUR, 3)} "
-        f"and {above} at {cell(value * NEIGHBOUR, 3)}"
-    )
-    best = f"{found.entry}'s best {found.name}, {cell(value, 3)},"
-    missed = found.cost - min(found.below, found.above)
-    if missed < 0:
-        return Finding(found.entry, KNIFE_EDGE, f"{best} is a knife edge: {scores}.")
-    text = f"{best} is not its optimum: {scores}. Give it more trials or a narrower range."
-    return Finding(found.entry, "coarse search", text, doubt=missed)
 
 
 def of_budgets(searches: Mapping[str, Search], cut_short: bool) -> Iterator[Finding]:
