@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import jaxrace
-from jaxrace._engine import draws
+from jaxrace import _random
 
 NOISE = 0.5
 
@@ -83,8 +83,8 @@ class Workload:
             )
 
     def race_draws(self, needs):
-        over_steps = jax.vmap(functools.partial(draws.draw, needs), (None, 0))
-        keys = draws.seed_keys(range(self.seeds))
+        over_steps = jax.vmap(functools.partial(_random.draw, needs), (None, 0))
+        keys = _random.seed_keys(range(self.seeds))
         return jax.jit(jax.vmap(over_steps, (0, None)))(keys, np.arange(self.steps, dtype=np.int32))
 
 
@@ -108,7 +108,7 @@ class Landscape(Workload):
         return self.starts(), baseline.draw_noise(self.seeds, self.steps, len(self.start))
 
     def race_inputs(self):
-        return self.starts(), self.race_draws(draws.Needs(noise=len(self.start))).noise
+        return self.starts(), self.race_draws(_random.Needs(noise=len(self.start))).noise
 
     def starts(self):
         return np.tile(np.float32(self.start), (self.seeds, 1))
@@ -143,8 +143,8 @@ class Network(Workload):
 
     def race_inputs(self):
         keys = jax.vmap(jax.random.fold_in, (0, None))(baseline.seed_keys(self.seeds), 0)
-        needs = draws.Needs(examples=self.examples, batch_size=self.model.batch_size)
-        return self.draw_starts(keys), self.race_draws(needs).rows, self.data
+        needs = _random.Needs(examples=self.examples, batch_size=self.model.batch_size)
+        return self.draw_starts(keys), self.race_draws(needs).batch, self.data
 
     @property
     def data(self):

@@ -22,11 +22,12 @@ from jaxrace.optimizers import (
 
 if TYPE_CHECKING:
     from jaxrace import presets, problems, stats
-    from jaxrace._engine.run import Run, run
     from jaxrace._explore import explore
-    from jaxrace._race import Interrupted, race
+    from jaxrace._race import race
     from jaxrace._result.merge import merge
     from jaxrace._result.result import Result
+    from jaxrace._run import Run, run
+    from jaxrace._runtime.unfinished import Interrupted
     from jaxrace._sweep import Sweep, axis, fixed, grid, log_grid, log_uniform, sweep, uniform
     from jaxrace._tuning.studies import Comparison, Suite, Tuning, load
     from jaxrace._tuning.tune import compare, tune
@@ -75,9 +76,10 @@ __all__ = [
 
 _LAZY_MODULES = ("presets", "problems", "stats")
 _LAZY_NAMES = {
-    "_engine.run": ("Run", "run"),
+    "_run": ("Run", "run"),
     "_explore": ("explore",),
-    "_race": ("Interrupted", "race"),
+    "_race": ("race",),
+    "_runtime.unfinished": ("Interrupted",),
     "_result.merge": ("merge",),
     "_result.result": ("Result",),
     "_sweep": ("Sweep", "axis", "fixed", "grid", "log_grid", "log_uniform", "sweep", "uniform"),

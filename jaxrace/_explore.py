@@ -17,7 +17,7 @@ from jaxrace._result import lookup
 from jaxrace._result.display import NOT_MATH
 from jaxrace._result.result import Result
 from jaxrace._sweep import Distribution, Sweep, axis, fixed, sweep
-from jaxrace._tuning.options import Entries, as_entries, scoring_of
+from jaxrace._tuning.options import Entries, as_entries
 from jaxrace._values import cell, distinct_labels, to_python
 from jaxrace.plot._animation import LivePicture
 from jaxrace.problems import Problem
@@ -195,8 +195,9 @@ class _ProblemDials(_Dials):
         made = self._sweep.factory(**{**self._sweep.constants, **self.values()})
         _options.as_problems(made)
         self.name = made.name
-        metrics, is_on_data = scoring_of(made)
-        if is_on_data or "loss" not in metrics:  # Only a function has a start and noise.
+        if (
+            made.data is not None or made.own_step is not None
+        ):  # Only a function has a start and noise.
             return
         start = [x for leaf in jax.tree.leaves(made.start) for x in np.ravel(leaf)[:3].tolist()]
         if len(start) == 2 and set(map(type, start)) == {float} and "start" not in self.sliders:

@@ -9,11 +9,10 @@ import jax
 import numpy as np
 
 from jaxrace._arguments import as_real, is_list, name_of, whole_number
-from jaxrace._engine.contestant import check_optimizer
 from jaxrace._sweep import LIST_VALUED, Sweep
 from jaxrace.problems import Problem
 
-KEEPS = ("path", "final", "none")
+_KEEPS = ("path", "final", "state", "none")
 
 
 def as_entries(entries: Any) -> dict[str, Sweep]:
@@ -27,8 +26,6 @@ def as_entries(entries: Any) -> dict[str, Sweep]:
     sweeps = {}
     for name, entry in entries.items():
         with blaming(f"Entry {name!r}"):
-            if not isinstance(entry, Sweep):
-                check_optimizer(entry)
             sweeps[name] = _as_sweep(entry)
     return sweeps
 
@@ -97,9 +94,17 @@ def as_record(record: Any, steps: int) -> Sequence[int] | np.ndarray:
     return sorted(wanted | {0, steps})
 
 
-def check_keep(keep: Any) -> None:
-    if keep is not None and not (isinstance(keep, str) and keep in KEEPS):
-        raise ValueError(f"keep must be 'path', 'final' or 'none', not {keep!r}.")
+def as_keep(keep: Any) -> frozenset[str] | None:
+    if keep is None:
+        return None
+    names = keep if isinstance(keep, tuple | list | set) else [keep]
+    if not (names and all(isinstance(name, str) and name in _KEEPS for name in names)) or (
+        "none" in names and len(names) > 1
+    ):
+        raise ValueError(
+            f"keep must be 'path', 'final', 'state', ('path', 'state') or 'none', not {keep!r}."
+        )
+    return frozenset(names) - {"none"}
 
 
 def as_bytes(memory: Any) -> int:

@@ -303,7 +303,8 @@ def sweep(factory: Callable[..., Any], /, **arguments: Any) -> Sweep:
             "sweep takes the function that makes an optimizer or a problem, as in "
             f"sweep(optax.adam, learning_rate=[...]), not a finished {type(factory).__name__}."
         )
-    signature = inspect.signature(factory)
+    # `dict` has no signature, and makes the entries of Problem.from_step.
+    signature = inspect.signature((lambda **_: None) if factory is dict else factory)
     _check_names(factory, signature, arguments)
 
     axes: list[Mapping[str, Values | Distribution]] = []

@@ -2,6 +2,7 @@ import jax
 import matplotlib
 import pytest
 from hypothesis import HealthCheck, settings
+from race.helpers import plans
 
 matplotlib.use("Agg")
 
@@ -38,3 +39,10 @@ def compiles(_compile_log):
     """A list that grows by one whenever XLA compiles. Clear it before the part that counts."""
     _compile_log.clear()
     return _compile_log
+
+
+@pytest.fixture
+def executions():
+    """The Execution of each race in the test, in order."""
+    with plans() as found:
+        yield found

@@ -168,7 +168,7 @@ def _with_common_forms(
 
 def _entries_of(result: Result) -> dict[str, Entry]:
     return {
-        name: comparable.entry_of(result.data, name, result._sweep(name), positions)
+        name: comparable.entry_of(result.data, name, result.sweep_of(name), positions)
         for name, positions in lookup.entry_positions(result.data).items()
     }
 

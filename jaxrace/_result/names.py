@@ -1,28 +1,51 @@
-"""The names that a result can give to entries, arguments and metrics.
+"""The variables of a result, and the names that are left for entries, arguments and metrics.
 
 A race uses this module before it compiles anything, so it imports neither xarray nor pandas.
 """
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
 
 from jaxrace._sweep import Sweep
 from jaxrace._values import is_storable_text
 
+
+class Output(NamedTuple):
+    """One variable of a result, as it is for one run."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    dims: tuple[str, ...] = ()
+    better: str | None = None  # "lower", "higher" or "unknown" for a score; else None
+
+
+DIVERGED = Output("diverged_at", (), np.dtype(np.int32))
+OVERFLOWED = Output("overflowed", (), np.dtype(bool))
+REACHED = Output("steps_to_target", (), np.dtype(float), better="lower")
+EVALUATIONS = Output("gradient_evaluations", (), np.dtype(float))
+EVALUATIONS_TO_TARGET = Output("evaluations_to_target", (), np.dtype(float), better="lower")
+UNFINISHED = Output("unfinished", (), np.dtype(bool))
+STATE_FORM = Output("state_form", (), np.dtype(np.int16))
+# A race gives these their shapes, and the parameters their dtype.
+PATH = Output("params", (), np.dtype(np.float32), ("step", "coordinate"))
+FINAL = Output("final_params", (), np.dtype(np.float32), ("coordinate",))
+STATE = Output("state", (), np.dtype(np.uint8), ("state_byte",))
+
+_FACTS = DIVERGED, OVERFLOWED, REACHED, EVALUATIONS, EVALUATIONS_TO_TARGET, UNFINISHED
 _RESERVED = {
     **dict.fromkeys(
         ["problem", "config", "seed", "step", "coordinate", "sample", "state_byte"],
         "a dimension of the result",
     ),
     **dict.fromkeys(
-        [
-            *("entry", "problem_name", "diverged_at", "overflowed", "steps_to_target"),
-            *("gradient_evaluations", "evaluations_to_target", "unfinished"),
-        ],
-        "a variable of the result",
+        ["entry", "problem_name", *(output.name for output in _FACTS)], "a variable of the result"
     ),
-    **dict.fromkeys(["params", "final_params"], "the result's kept parameters"),
-    **dict.fromkeys(["state", "state_form"], "the result's kept state"),
+    **dict.fromkeys([PATH.name, FINAL.name], "the result's kept parameters"),
+    **dict.fromkeys([STATE.name, STATE_FORM.name], "the result's kept state"),
     **dict.fromkeys(["configurations", "diverged", "note"], "a column of the leaderboard"),
 }
 _DERIVED = re.compile(r"(.+)_(?:label|axis\d+)", re.DOTALL)

@@ -1,78 +1,45 @@
-"""The variables of a race, and the flat Dataset that holds them. docs/results.md describes it."""
+"""From a race to its flat Dataset. docs/results.md describes it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from jaxrace._result import schema as coordinates
-from jaxrace._result.reshape import Leaves
+from jaxrace._result.names import OVERFLOWED, Output
 from jaxrace._result.schema import FORMAT_ATTRIBUTE, FORMAT_VERSION, run_coordinates, storable_attrs
 from jaxrace._sweep import Sweep
 
-_RUN = ("problem", "config", "seed")
 
-
-def build_dataset(
-    *,
-    metrics: Mapping[str, np.ndarray],
-    better: Mapping[str, str | None],
-    diverged_at: np.ndarray,
-    steps_to_target: np.ndarray | None,
-    gradient_evaluations: np.ndarray | None,
-    params: np.ndarray | None,
-    final_params: np.ndarray | None,
-    leaves: Leaves | None,
+def build_labels(
     entries: Mapping[str, Sweep],
     problems: Mapping[str, Sweep] | None,
     seeds: np.ndarray,
     steps: np.ndarray,
     attrs: Mapping[str, object],
-    overflowed: np.ndarray | None = None,
-    evaluations_to_target: np.ndarray | None = None,
 ) -> xr.Dataset:
-    """Label the engine's arrays, without copying them.
-
-    Every array starts with the axes (problem, config, seed); the first is dropped if `problems`
-    is None. Metrics go on with (step), `params` with (step, coordinate) and `final_params` with
-    (coordinate). `better` is "higher", "lower" or None for each metric. The names must have
-    passed `check_names`. `overflowed` is left out if no run did.
-    """
-
-    def variable(array: np.ndarray, *dims: str, **attrs: str) -> xr.Variable:
-        array = np.asarray(array)
-        if array.dtype.name in ("float16", "bfloat16"):  # netCDF has neither; float32 holds both
-            array = array.astype(np.float32)
-        if problems is None:
-            return xr.Variable((*_RUN[1:], *dims), array[0], attrs)
-        return xr.Variable((*_RUN, *dims), array, attrs)
-
-    variables = {
-        name: variable(array, "step", better=better[name] or "unknown")
-        for name, array in metrics.items()
-    }
-    variables["diverged_at"] = variable(diverged_at)
-    if overflowed is not None and overflowed.any():
-        variables["overflowed"] = variable(np.asarray(overflowed, bool))
-    if steps_to_target is not None:
-        variables["steps_to_target"] = variable(steps_to_target, better="lower")
-    if gradient_evaluations is not None:
-        variables["gradient_evaluations"] = variable(gradient_evaluations)
-    if evaluations_to_target is not None:
-        variables["evaluations_to_target"] = variable(evaluations_to_target, better="lower")
-    if params is not None:
-        variables["params"] = variable(params, "step", "coordinate")
-    if final_params is not None:
-        variables["final_params"] = variable(final_params, "coordinate")
-
+    """A race's coordinates and attributes. The names must have passed `check_names`."""
     coords, description = run_coordinates(entries, seeds, steps)
-    attrs = {FORMAT_ATTRIBUTE: FORMAT_VERSION, **attrs, "entries": description, "leaves": leaves}
+    attrs = {FORMAT_ATTRIBUTE: FORMAT_VERSION, **attrs, "entries": description}
     if problems is not None:
         swept = [name for space in problems.values() for name in space.swept]
         settings, attrs["problems"] = coordinates.flatten(problems, "problem", swept)
         coords = {**_problem_labels(problems), **coords, **settings}
-    return xr.Dataset(variables, coords, storable_attrs(attrs))
+    return xr.Dataset(coords=coords, attrs=storable_attrs(attrs))
+
+
+def with_variables(
+    labels: xr.Dataset, outputs: Iterable[Output], arrays: Mapping[str, np.ndarray]
+) -> xr.Dataset:
+    """Add the engine's arrays, without copying them. Each begins with (problem, config, seed)."""
+    variables = {}
+    for name, _, _, dims, better in outputs:
+        if name != OVERFLOWED.name or arrays[name].any():
+            attrs = {"better": better} if better else None
+            whole = xr.Variable(("problem", "config", "seed", *dims), arrays[name], attrs)
+            variables[name] = whole if "problem" in labels.dims else whole[0]
+    return labels.assign(variables)
 
 
 def _problem_labels(problems: Mapping[str, Sweep]) -> dict[str, Any]:

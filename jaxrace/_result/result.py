@@ -110,7 +110,7 @@ class Result(Summarised):
         entry = lookup.entry_name(self.data, entry)
         position = best_position(lookup.one_problem(self.data, problem), entry, metric)
         first = schema.entry_configs(self.data, entry).start
-        return self._sweep(entry).arguments(self.data["config"].values[position] - first)
+        return self.sweep_of(entry).arguments(self.data["config"].values[position] - first)
 
     def grid(self, entry: str | None = None) -> xr.Dataset:
         """One entry's runs with a dimension for each swept argument, ready for `.sel`.
@@ -208,7 +208,8 @@ class Result(Summarised):
         vars(copied).update(vars(self))
         return copied
 
-    def _sweep(self, entry: str) -> Sweep:
+    def sweep_of(self, entry: str) -> Sweep:
+        """An entry's sweep. In a loaded result, its factory and other code are placeholders."""
         return self._entries[entry] if self._entries else schema.stored_sweep(self.data, entry)
 
     def _summary(self) -> Summary:

@@ -37,10 +37,10 @@ def rungs_for(seeds: int, steps: int, cut_short: bool) -> list[Rung]:
 
 def work(rungs: list[Rung], trials: int) -> int:
     """The steps that these rungs take for one entry."""
-    total, met = 0, {rung.steps: 0 for rung in rungs}
-    for rung in rungs:
-        total += rung.places(trials) * (rung.seeds - met[rung.steps]) * rung.steps
-        met[rung.steps] = rung.seeds
+    total, before = 0, Rung(1, 0, 0)
+    for rung in rungs:  # Each goes on from the last, with more steps or more seeds.
+        total += rung.places(trials) * (rung.seeds * rung.steps - before.seeds * before.steps)
+        before = rung
     return total
 
 

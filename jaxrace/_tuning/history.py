@@ -1,5 +1,7 @@
 """The races of a study, how each of their runs began and ended, and what differences matter."""
 
+import contextlib
+import functools
 import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -68,7 +70,8 @@ class Races:
     ) -> Result:
         """One race. With `only`, it scores no more than ranking by that metric needs."""
         configs = sum(sweep.size for sweep in entries.values())
-        work = configs * len(seeds) * steps
+        taken = steps - (options["resume"].data.attrs["steps"] if options.get("resume") else 0)
+        work = configs * len(seeds) * taken
         # Widening adds work that nobody foresaw. The bar then slows, and never goes back.
         done, span = self._done, (1 - self._done) * work / max(self.expected, 1.5 * work)
         if self.checkpoint is not None:
@@ -93,7 +96,7 @@ class Races:
             )
             raise KeyboardInterrupt(f"The study was stopped. {advice}") from None
         self._done, self.expected = done + span, max(self.expected - work, 0.0)
-        self.steps_run += configs * steps if result.data.attrs["deterministic"] else work
+        self.steps_run += configs * taken if result.data.attrs["deterministic"] else work
         return result
 
 
@@ -132,6 +135,7 @@ class History:
         self.names: dict[str, str] = {}
         self.signs: dict[str, int] = {}
         self._runs: dict[tuple[str, Trial, int], np.ndarray] = {}
+        self._paused: dict[tuple[str, Trial], Result] = {}  # the short race that each was last in
 
     def runs(self, entry: str, trial: Trial, steps: int | None = None) -> np.ndarray:
         """A `RUN` for each seed that the trial has met."""
@@ -147,20 +151,38 @@ class History:
     def run(self, wanted: Trials, seeds: int, steps: int | None = None) -> None:
         """See that each trial has met the first `seeds` seeds, in as few races as can be."""
         steps, seeds = steps or self.steps, min(seeds, len(self.seeds))
-        batches = []
+        paused, self._paused = self._paused, {}
+        batches: dict[Result | None, dict[str, list[list[Trial]]]] = {}
         for entry, trials in wanted.items():
             short = [t for t in dict.fromkeys(trials) if len(self.runs(entry, t, steps)) < seeds]
-            batches.append([(entry, batch) for batch in self.searches[entry].batches(short)])
-        for together in itertools.zip_longest(*batches):
-            self._race(dict(filter(None, together)), seeds, steps)
+            for trunk in dict.fromkeys(paused.get((entry, t)) for t in short):
+                own = [t for t in short if paused.get((entry, t)) is trunk]
+                batches.setdefault(trunk, {})[entry] = self.searches[entry].batches(own)
+        for trunk, by_entry in batches.items():
+            for together in itertools.zip_longest(*by_entry.values()):
+                pairs = zip(by_entry, together, strict=True)
+                self._race({entry: batch for entry, batch in pairs if batch}, seeds, steps, trunk)
 
-    def _race(self, wanted: Trials, seeds: int, steps: int) -> None:
+    def _race(self, wanted: Trials, seeds: int, steps: int, trunk: Result | None) -> None:
         entries = {entry: self.searches[entry].sweep_of(trials) for entry, trials in wanted.items()}
         keys = [(entry, trial, steps) for entry, trials in wanted.items() for trial in trials]
         met = min(len(self.runs(*key)) for key in keys)
-        data = self.races(
-            entries, self.seeds[met:seeds], steps, self.metric, record=self._record, keep="none"
-        ).data
+        call = functools.partial(
+            self.races,
+            entries,
+            self.seeds[met:seeds],
+            steps,
+            self.metric,
+            record=self._record,
+            resume=trunk,
+        )
+        result = None
+        # Where a target is seen only at record points, a pause would add points for some seeds.
+        if steps < self.steps and self._record is not None:
+            with contextlib.suppress(MemoryError):  # Survivors can always start again.
+                result = call(keep="state")
+                self._paused |= {(entry, trial): result for entry, trial, _ in keys}
+        data = (result or call(keep="none")).data
         if not self.attrs:
             self.attrs, self.names = dict(data.attrs), _names(data, self.metric)
             self.signs = {field: ranking.sign(data, name) for field, name in self.names.items()}

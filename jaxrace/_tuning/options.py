@@ -62,8 +62,8 @@ def as_problems(problem: Any) -> dict[str, Problem]:
 
 def scoring_of(problem: Problem) -> tuple[dict[str, str | None], bool]:
     """A problem's metrics with their directions, the default first, and whether it is on data."""
-    if better := getattr(problem, "better", ()):
-        return dict(better), False
+    if problem.better:
+        return dict(problem.better), False
     ways = {"loss": "lower", **{each.name: each.better for each in problem.metrics}}
     metrics = {prefix + name: way for prefix in problem.scored for name, way in ways.items()}
     first = "val_loss" if "val_loss" in metrics else "loss"

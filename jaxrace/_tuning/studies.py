@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrace._result import checkpoint, files, lookup, ranking, schema
+from jaxrace._result import files, folder, lookup, ranking, schema
 from jaxrace._result.display import Summarised, Summary, remarks
 from jaxrace._result.ranking import interquartile_mean
 from jaxrace._result.result import Result
@@ -302,13 +302,13 @@ class Suite(Summarised, Mapping[str, Comparison]):
 def load(path: files.PathLike) -> Result | Tuning | Comparison | Suite:
     """Read a saved `Result`, `Tuning`, `Comparison` or `Suite`. The file holds no code.
 
-    A checkpoint's folder opens too, lazily, if it holds a result that was too large for memory.
+    A race's checkpoint folder opens too, at any time, with what has been recorded so far.
 
     Raises:
         ValueError: If the file is truncated, is none of those, or comes from a newer jaxrace.
     """
     if Path(path).expanduser().is_dir():
-        return Result(checkpoint.load(path))
+        return Result(folder.load(path))
     kind, parts, names, landscapes = files.read(path)
     if kind == "race":
         return Result(parts[0], landscapes=landscapes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrace._search.selection import MAX_GROUPS
+from jaxrace._compiler.selection import MAX_GROUPS
 from jaxrace._sweep import Distribution, Sweep, draw
 from jaxrace._tuning.ranges import HIGH, LOW, WIDENING, Range, range_of
 from jaxrace._values import is_number, to_python

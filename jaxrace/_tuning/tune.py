@@ -86,8 +86,8 @@ def tune(
         widen: Whether to search beyond a range whose best value lies on its edge, where the legal
             values are known. Every entry then gets the same number of extra trials.
         limits: The legal values of further arguments, as `{name: (low, high)}`, ends included.
-        cut_short: Whether to drop trials after short runs. It saves steps, and favours those that
-            start fast.
+        cut_short: Whether to drop trials after short runs, from which the rest go on. It saves
+            steps, and favours those that start fast.
         sample_seed: Chooses the quasi-random sample.
         checkpoint: A folder. The same call resumes from it.
         memory, devices, progress: As for `race`.

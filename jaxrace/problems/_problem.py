@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec
+from typing import Any, Literal, NamedTuple, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -36,10 +36,19 @@ def _refusing_bounds(build: Callable[_P, "Problem"]) -> Callable[_P, "Problem"]:
     return checked
 
 
+class OwnStep(NamedTuple):
+    """The functions that were given to `Problem.from_step`."""
+
+    init: Callable[[Any, jax.Array], Any]
+    step: Callable[[Any, Any, jax.Array], Any]
+    score: Callable[[Any, jax.Array], Any]
+    params: Callable[[Any], Any] | None
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Problem:
-    """Something to minimise. Build one with `from_function`, `from_data` or `from_model`.
+    """What a race runs. Build one with `from_function`, `from_data`, `from_model` or `from_step`.
 
     It is a pytree: its arrays are leaves, so it can be an argument of `jax.jit` or `jax.vmap`.
 
@@ -52,6 +61,7 @@ class Problem:
         scored: The sets, or fixed samples of them, on which losses and metrics are recorded, by
             the prefix of their names: `""`, `"val_"` and `"test_"`.
         set_sizes: Each of those prefixes, with the number of examples in its whole set.
+        better: For `from_step`, the names of scores with their directions. The first ranks.
     """
 
     # (params, state, batch, key) -> (loss, state). The key is None when scoring.
@@ -61,6 +71,8 @@ class Problem:
     metrics: tuple[Metric, ...] = field(default=(), metadata=_STATIC)
     batch_size: int | None = field(default=None, metadata=_STATIC)
     has_state: bool = field(default=False, metadata=_STATIC)
+    own_step: OwnStep | None = field(default=None, metadata=_STATIC)
+    better: tuple[tuple[str, Literal["lower", "higher"]], ...] = field(default=(), metadata=_STATIC)
     set_sizes: tuple[tuple[str, int], ...] = field(default=(), metadata=_STATIC)
     name: str = field(default="problem", metadata=_STATIC)
     start: Any = None
@@ -205,11 +217,65 @@ class Problem:
             **_data.prepare(data, batch_size, split, split_seed, eval_size),
         )
 
+    @classmethod
+    def from_step(
+        cls,
+        init: Callable[[Any, jax.Array], Any],
+        step: Callable[[Any, Any, jax.Array], Any],
+        score: Callable[[Any, jax.Array], Any],
+        *,
+        better: Mapping[str, Literal["lower", "higher"]] | None = None,
+        params: Callable[[Any], Any] | None = None,
+        name: str | None = None,
+    ) -> "Problem":
+        """A race between settings of your own training step.
+
+        An entry is then whatever you like: a transformation, a dict of numbers, a solver.
+
+        Args:
+            init: `init(entry, key)` gives the first state, a pytree.
+            step: `step(entry, state, key)` gives the next, of the same form. Its key is fresh.
+            score: `score(state, key)` gives a scalar, recorded as `loss`, or a dict of scalars.
+                Its key differs by seed, and not by step or entry.
+            better: Names of scores mapped to "higher" or "lower". The first ranks, and decides
+                divergence. By default a lower `loss` ranks.
+            params: `params(state)` picks out the parameters, for paths, `final_params` and
+                divergence.
+            name: What results call the problem. By default, the name of `step`.
+
+        Example:
+            >>> import jaxrace
+            >>> roots = jaxrace.Problem.from_step(
+            ...     init=lambda entry, key: 1.0,
+            ...     step=lambda entry, x, key: x - entry["damping"] * (x - 2 / x),
+            ...     score=lambda x, key: abs(x * x - 2),
+            ... )
+            >>> jaxrace.race(roots, jaxrace.sweep(dict, damping=[0.1, 0.5, 0.9]), steps=3).best()
+            {'damping': 0.5}
+        """
+        require_function("init", init, "entry", "key")
+        require_function("step", step, "entry", "state", "key")
+        require_function("score", score, "state", "key")
+        if params is not None:
+            require_function("params", params, "state")
+        ways = {"loss": "lower"} if better is None else better
+        if not (isinstance(ways, Mapping) and ways and {*ways.values()} <= {"lower", "higher"}):
+            raise ValueError(
+                f'better must be a dict such as {{"reward": "higher", "cost": "lower"}}, '
+                f"not {better!r}."
+            )
+        return cls(
+            objective=_no_loss,
+            own_step=OwnStep(init, step, score, params),
+            better=tuple(ways.items()),  # type: ignore[arg-type]
+            name=name or name_of(step),
+        )
+
     @property
     def _functions(self) -> tuple[Any, ...]:
         """All the code that it holds."""
         within_start = jax.tree.structure(self.start)  # a model's activations, say
-        return self.objective, self.init, self.gradient, self.metrics, within_start
+        return self.objective, self.init, self.gradient, self.metrics, self.own_step, within_start
 
     def initial(self, key: jax.Array) -> tuple[Any, Any]:
         """The starting parameters and model state for a key."""
@@ -271,6 +337,10 @@ class Problem:
         if self.noise is not None:
             parts.append("noisy")
         return f"Problem({', '.join(parts)})"
+
+
+def _no_loss(*_: Any) -> tuple[Any, Any]:
+    raise TypeError("A problem made by from_step has no loss of its own. Call your score function.")
 
 
 def _call_function(f: Any, params: Any, state: Any, batch: Any, key: Any) -> tuple[Any, Any]:

@@ -4,7 +4,7 @@ import jax
 import optax
 
 import jaxrace
-from jaxrace._race import journal
+from jaxrace._runtime.plan import Steering, steering
 
 
 def sweep_race(steps=300, seeds=7, rates=37, **options):
@@ -18,7 +18,13 @@ def sweep_race(steps=300, seeds=7, rates=37, **options):
 
 
 def store_often():
-    journal._INTERVAL_SECONDS = journal._WAIT_PER_WRITE = 0
+    steering.set(Steering(store_seconds=0))
+
+
+def keep_executions():
+    found = []
+    steering.set(Steering(planned=found.append))
+    return found
 
 
 def join_hosts(rank, port):

@@ -1,7 +1,9 @@
 import errno
+import shutil
 import signal
 import threading
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,9 +15,9 @@ from large.sweep_script import sweep_race
 from race.helpers import tiled
 
 import jaxrace
-from jaxrace._engine import machine, session
-from jaxrace._race import journal
 from jaxrace._result import files
+from jaxrace._runtime import machine
+from jaxrace._runtime.block import Block
 
 SQUARE = jaxrace.Problem.from_function(lambda p: (p**2).sum(), (1.0,))
 
@@ -27,7 +29,7 @@ def calls(monkeypatch):
     class Calls(list):
         limit = None
 
-    made, advance = Calls(), session.Session.advance
+    made, advance = Calls(), Block.advance
 
     def counted(*arguments):
         if made.limit is not None and len(made) >= made.limit:
@@ -35,11 +37,9 @@ def calls(monkeypatch):
         made.append(1)
         return advance(*arguments)
 
-    monkeypatch.setattr(session.Session, "advance", counted)
-    monkeypatch.setattr(journal, "_INTERVAL_SECONDS", 0)
-    monkeypatch.setattr(journal, "_WAIT_PER_WRITE", 0)
+    monkeypatch.setattr(Block, "advance", counted)
     monkeypatch.setattr(machine, "cores", lambda: 2)
-    with tiled(call_seconds=5e-6):
+    with tiled(call_seconds=5e-6, store_seconds=0):
         yield made
 
 
@@ -91,6 +91,61 @@ def test_another_machine_resumes_with_the_first_ones_plan(tmp_path, calls, monke
     monkeypatch.setattr(machine, "cores", lambda: 7)
     xr.testing.assert_identical(sweep_race(checkpoint=tmp_path).data, unbroken)
     assert len(calls) < 0.7 * total
+
+
+def test_another_plan_takes_up_the_stored_runs(tmp_path, calls, x64):
+    options = {"rates": 90, "seeds": 9, "steps": 100}
+    unbroken, total = sweep_race(**options).data, len(calls)
+    stop_after(calls, int(0.6 * total), checkpoint=tmp_path, **options)
+    stored = jaxrace.load(tmp_path).data
+    with tiled(path="vmap", call_seconds=1e-4):
+        found = sweep_race(checkpoint=tmp_path, **options).data
+    assert (stored.attrs["path"], found.attrs["path"]) == ("lanes", "vmap")
+    xr.testing.assert_allclose(found, unbroken, rtol=1e-6)
+    is_stored = stored["loss"].notnull()
+    xr.testing.assert_equal(found["loss"].where(is_stored), stored["loss"])
+
+
+def test_a_checkpoint_resumes_after_an_upgrade(tmp_path, calls, monkeypatch):
+    unbroken, total = sweep_race().data, len(calls)
+    stop_after(calls, total // 2, checkpoint=tmp_path)
+    monkeypatch.setattr(jaxrace, "__version__", "9.0.0")
+    xr.testing.assert_equal(sweep_race(checkpoint=tmp_path).data, unbroken)
+    assert len(calls) < 0.7 * total
+
+
+def test_a_stored_folder_of_format_2_opens_and_resumes(tmp_path, calls):
+    """`format_2` is a race that was stopped part way. Later releases must keep reading it."""
+    shutil.copytree(Path(__file__).parent / "format_2", tmp_path, dirs_exist_ok=True)
+    options = {"steps": 100, "seeds": 3, "rates": 4}
+    stored, unbroken = jaxrace.load(tmp_path).data["loss"], sweep_race(**options).data
+    assert 0.3 < stored.notnull().mean() < 1
+    xr.testing.assert_allclose(stored, unbroken["loss"].where(stored.notnull()), rtol=1e-2)
+    resumed = sweep_race(checkpoint=tmp_path, **options).data
+    xr.testing.assert_equal(resumed["loss"].where(stored.notnull()), stored)
+    xr.testing.assert_allclose(resumed["loss"], unbroken["loss"], rtol=1e-2)
+
+
+def test_a_folder_opens_at_every_moment_with_what_was_recorded(tmp_path, calls):
+    options = {"rates": 60, "seeds": 40, "steps": 40, "keep": "state"}
+    unbroken, total = sweep_race(**options).data, len(calls)
+    counts = []
+    for limit in (0, total // 3, total // 3):
+        stop_after(calls, limit, checkpoint=tmp_path, **options)
+        live = jaxrace.load(tmp_path)
+        data, is_recorded = live.data, live.data["loss"].notnull()
+        assert "Unfinished" in repr(live)
+        xr.testing.assert_equal(data["unfinished"], ~is_recorded.isel(step=-1, drop=True))
+        xr.testing.assert_equal(data["loss"], unbroken["loss"].where(is_recorded))
+        for name in ("steps_to_target", "final_params"):
+            xr.testing.assert_equal(data[name], unbroken[name].where(~data["unfinished"]))
+        counts.append(int(is_recorded.sum()))
+    assert 0 == counts[0] < counts[1] < counts[2]
+    with pytest.raises(ValueError, match="is unfinished"):
+        sweep_race(**{**options, "steps": 50}, resume=live)
+    finished = sweep_race(checkpoint=tmp_path, **options).data
+    xr.testing.assert_identical(jaxrace.load(tmp_path).data, finished)
+    xr.testing.assert_identical(finished.drop_vars("state"), unbroken.drop_vars("state"))
 
 
 DAMAGE = {
@@ -230,6 +285,7 @@ def test_kill_9_and_then_two_processes_at_once(tmp_path):
             time.sleep(0.01)
         killed.kill()
     assert killed.returncode == -signal.SIGKILL
+    assert jaxrace.load(tmp_path / "folder").data["unfinished"].any()
     code = f"store_often(); sweep_race({LONG}, checkpoint='folder').save('{{}}.nc')"
     for process in [processes.start(code.format(name), tmp_path) for name in "ab"]:
         processes.finish(process)

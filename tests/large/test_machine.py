@@ -5,7 +5,7 @@ import types
 import psutil
 import pytest
 
-from jaxrace._engine import machine
+from jaxrace._runtime import machine
 
 GIB = 2**30
 UNLIMITED_V1 = 2**63 - 4096

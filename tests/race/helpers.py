@@ -1,14 +1,13 @@
 """Ways to steer the planner, and the plain loop that races are compared with."""
 
 import contextlib
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxrace._engine import draft, plan
+from jaxrace._runtime.plan import steered
 
 
 def rosenbrock(p):
@@ -16,21 +15,29 @@ def rosenbrock(p):
 
 
 def plain_path():
-    return mock.patch.object(draft, "_as_lanes", return_value=None)
+    return steered(path="vmap")
 
 
 def lanes_path():
-    return mock.patch.object(draft, "_ALWAYS_LANES_OPERATIONS", 10**6)
+    return steered(path="lanes")
+
+
+def tiled(**choices):
+    """Plan a small race as if it were large; with `call_seconds`, in many slices of time."""
+    return steered(light_seconds=0, **choices)
 
 
 @contextlib.contextmanager
-def tiled(call_seconds=None):
-    """Plan a small race as if it were large; with `call_seconds`, in many slices of time."""
-    with (
-        mock.patch.object(plan, "_LIGHT_SECONDS", 0),
-        mock.patch.object(plan, "_CALL_SECONDS", call_seconds or plan._CALL_SECONDS),
-    ):
-        yield
+def plans():
+    """The Execution of each race that is run within."""
+    found = []
+    with steered(planned=found.append):
+        yield found
+
+
+def programs(execution):
+    jobs = range(len(execution.jobs))
+    return list(dict.fromkeys(each for job in jobs for each in execution.executables_of(job)))
 
 
 def plain_loop(f, start, optimizer, steps, noise=None):

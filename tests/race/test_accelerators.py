@@ -1,6 +1,5 @@
 """What can be shown of the GPU and TPU paths without one. On a GPU, the whole suite takes them."""
 
-import contextlib
 import functools
 import logging
 import sys
@@ -13,13 +12,13 @@ import optax
 import pytest
 import xarray as xr
 from jax import lax
-from race.helpers import lanes_path, tiled
+from race.helpers import programs, tiled
 
 import jaxrace
 from jaxrace import Problem, log_grid, problems, race, sweep
-from jaxrace._engine import fusing, jobs, kernel_math, machine, plan, stages
-from jaxrace._engine.graph import from_jaxpr
-from jaxrace._race import call, schedule
+from jaxrace._compiler import kernel, kernel_math, loop
+from jaxrace._compiler.graph import from_jaxpr
+from jaxrace._runtime import machine
 
 has_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Mosaic GPU needs JAX 0.11")
 
@@ -33,23 +32,26 @@ LANDSCAPES = [
 ]
 
 
-@contextlib.contextmanager
-def planned_for(platform, fuses=False):
-    def as_if(_, workers, memory, __):
-        return jobs.Machine(platform, 2, memory, fuses)
+def planned_for(platform, fuses=False, **choices):
+    return tiled(path="lanes", platform=platform, has_kernel=fuses, **choices)
 
-    with mock.patch.object(schedule, "Machine", as_if), tiled(), lanes_path():
-        yield
+
+class PlannedError(Exception):
+    pass
 
 
 def lower(platform, problem, entries, fuses=False, **options):
     """Each program of the race as it would be planned, lowered for a platform; and its text."""
-    with planned_for(platform, fuses), mock.patch.object(call, "_run"):
-        execution = race(problem, entries, **{"steps": 100, **options})._source._execution
-    for programs in {each for i in range(len(execution.jobs)) for each in execution.programs(i)}:
-        advance = jax.jit(functools.partial(stages.advance, programs.heat.program))
-        lowered = advance.trace(*programs.advance_arguments()).lower(lowering_platforms=(platform,))
-        yield programs.heat.program, lowered.as_text()
+
+    def stop(execution):
+        raise PlannedError(execution)
+
+    with planned_for(platform, fuses, planned=stop), pytest.raises(PlannedError) as planned:
+        race(problem, entries, **{"steps": 100, **options})
+    for each in programs(*planned.value.args):
+        advance = jax.jit(functools.partial(loop.advance, each.bundle.program))
+        lowered = advance.trace(*each.advance_likes()).lower(lowering_platforms=(platform,))
+        yield each.bundle.program, lowered.as_text()
 
 
 def assert_kernel_lowers(problem, entries, **options):
@@ -133,7 +135,7 @@ def test_the_kernel_in_the_gpu_interpreter_gives_the_race(rates, seeds, caplog):
     }
     settings = {"steps": 5, "seeds": seeds, "record": [2], "target": 6.0}
     expected = race(problem, entries, **settings).data
-    advance = stages.advance
+    advance = loop.advance
 
     def interpreted(*arguments):  # The setting is per thread, so it is made where the tracing is.
         with mosaic_gpu.force_gpu_interpret_mode():
@@ -144,7 +146,7 @@ def test_the_kernel_in_the_gpu_interpreter_gives_the_race(rates, seeds, caplog):
         mock.patch.object(
             machine, "cores", return_value=1
         ),  # The interpreter runs one kernel at a time.
-        mock.patch.object(stages, "advance", interpreted),
+        mock.patch.object(loop, "advance", interpreted),
         caplog.at_level(logging.INFO, "jaxrace"),
     ):
         found = race(problem, entries, **settings).data
@@ -154,28 +156,28 @@ def test_the_kernel_in_the_gpu_interpreter_gives_the_race(rates, seeds, caplog):
     xr.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
-def wrong_kernel(program, constants, rows, carry, drawn, time):
-    carry = carry._replace(params=[x + 1 for x in carry.params])
-    return stages._in_tiles(program._replace(stride=None), constants, rows, carry, drawn, time)
+def wrong_kernel(program, constants, rows, runs, *rest):
+    runs = [run._replace(state=[x + 1 for x in run.state]) for run in runs]
+    return loop.in_tiles(program._replace(stride=None), constants, rows, runs, *rest)
 
 
 @pytest.mark.parametrize(("steps", "module"), [(6, None), (9, mock.Mock(advance=wrong_kernel))])
-def test_a_kernel_that_cannot_load_or_is_wrong_costs_only_speed(steps, module):
+def test_a_kernel_that_cannot_load_or_is_wrong_costs_only_speed(executions, steps, module):
     problem = problems.bowl(noise=0.1)
     expected = race(problem, BUILT_IN["adam"], steps=steps).data
     with (
         planned_for("gpu", fuses=True),
-        mock.patch.dict(sys.modules, {"jaxrace._engine.mosaic": module}),
+        mock.patch.dict(sys.modules, {"jaxrace._compiler.mosaic": module}),
     ):
         result = race(problem, BUILT_IN["adam"], steps=steps)
-    assert result._source._execution.jobs[0].blocks[0][0].program.path == "kernel"
+    assert executions[-1].jobs[0].blocks[0][0].program.path == "kernel"
     assert result.data.attrs["path"] == "lanes"
     xr.testing.assert_allclose(result.data, expected, rtol=1e-4)
 
 
 def test_the_kernel_needs_a_recent_card_and_float32():
     def runs_on(capability, x64=False):
-        return fusing.runs_on(mock.Mock(x64=x64, device=mock.Mock(compute_capability=capability)))
+        return kernel.runs_on(mock.Mock(x64=x64, device=mock.Mock(compute_capability=capability)))
 
     assert runs_on("9.0") == runs_on("10.0") == (jax.__version_info__ >= (0, 11))
     assert not any([runs_on("8.6"), runs_on("gfx942"), runs_on(""), runs_on("9.0", x64=True)])
@@ -198,12 +200,12 @@ def test_the_xla_path_lowers_for_a_tpu(problem):
 
 
 @pytest.mark.parametrize("record", [5, [17, 4321]])
-def test_an_accelerators_plan_gives_the_race_on_a_cpu(record, x64):
+def test_an_accelerators_plan_gives_the_race_on_a_cpu(executions, record, x64):
     problem, entries = problems.bowl(noise=0.5), {name: BUILT_IN[name] for name in ("sgd", "adam")}
     settings = {"steps": 5005, "seeds": 3, "record": record, "target": 5.0}
-    with planned_for("tpu"), mock.patch.object(plan, "_CALL_SECONDS", 2.5e-3):
+    with planned_for("tpu", call_seconds=2.5e-3):
         found = race(problem, entries, **settings)
-    job = found._source._execution.jobs[0]
+    job = executions[-1].jobs[0]
     assert (job.blocks[0][0].program.unroll, job.timeline.stride) == (
         16,
         1001 if record == 5 else None,
@@ -255,7 +257,9 @@ def test_a_rewritten_operation_keeps_its_accuracy_and_its_edges(name, monkeypatc
     # XLA's exp2 on a CPU is not exact at whole numbers, as a GPU's is.
     monkeypatch.setattr(lax, "exp2", lambda n: jnp.asarray(np.exp2(np.clip(n, -149, 127))))
     # One operation at a time, since XLA would simplify (1 + x) - 1 where Mosaic GPU does not.
-    ((found,),) = graph(constants, [jnp.asarray(x), jnp.asarray(y)], apply=kernel_math.apply)
+    (found,) = graph(
+        kernel_math.apply, constants=constants, operands=[jnp.asarray(x), jnp.asarray(y)]
+    )["results"]
     with jax.enable_x64(True), np.errstate(over="ignore"):
         exact = np.asarray(FUNCTIONS[name](jnp.asarray(x, float), jnp.asarray(y, float))).astype(
             found.dtype

@@ -10,7 +10,7 @@ import pytest
 
 import jaxrace
 from jaxrace import Problem, log_grid, race, sweep
-from jaxrace._engine import cache
+from jaxrace._compiler import cache
 
 SCALE = 1.0
 

@@ -14,7 +14,7 @@ from race.helpers import losses, rosenbrock, tiled
 
 import jaxrace
 from jaxrace import Problem, log_grid, problems, race, sweep
-from jaxrace._engine import compat
+from jaxrace._compiler import compat
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these tune the CPU")
 RATES = sweep(optax.adam, learning_rate=log_grid(0.01, 0.1, 40))
@@ -28,11 +28,11 @@ def test_xla_accepts_every_option(style):
 
 
 @on_cpu
-def test_the_fast_path_runs_as_one_function_with_all_its_tuning():
+def test_the_fast_path_runs_as_one_function_with_all_its_tuning(executions):
     with tiled():
         result = race(problems.rosenbrock(noise=0.5), RATES, steps=50, seeds=2)
     assert (result.data.attrs["path"], result.data.attrs.get("fallbacks")) == ("lanes", None)
-    assert "xla_cpu_small_call" in result._source._execution.programs(0)[0].advance.as_text()
+    assert "xla_cpu_small_call" in executions[-1].executables_of(0)[0].advance.as_text()
 
 
 @on_cpu

@@ -11,8 +11,7 @@ from race.helpers import plain_loop, plain_path, rosenbrock, tiled
 from scipy import stats
 
 import jaxrace
-from jaxrace import Problem, race, sweep
-from jaxrace._engine import draws
+from jaxrace import Problem, _random, race, sweep
 
 # The gradient is all noise, so a path of plain SGD adds the draws up.
 FLAT = Problem.from_function(lambda p: 0 * p.sum(), (0.0, 0.0, 0.0), noise=1.0)
@@ -23,12 +22,12 @@ def noise_of(result):
 
 
 def drawn(needs, seed, steps, **options):
-    one = functools.partial(draws.draw, needs, draws.seed_keys([seed])[0], **options)
+    one = functools.partial(_random.draw, needs, _random.seed_keys([seed])[0], **options)
     return jax.jit(jax.vmap(one))(np.arange(steps, dtype=np.int32))
 
 
 def test_the_unrolled_cipher_gives_the_bits_of_jaxs_own():
-    needs = draws.Needs(noise=5, examples=9, batch_size=2, model_key=True)
+    needs = _random.Needs(noise=5, examples=9, batch_size=2, key=True)
     seed = 2**40 + 3
     jax.tree.map(
         np.testing.assert_array_equal, drawn(needs, seed, 50, alone=True), drawn(needs, seed, 50)
@@ -37,9 +36,10 @@ def test_the_unrolled_cipher_gives_the_bits_of_jaxs_own():
 
 def test_streams_are_jax_fold_ins():
     key = jax.random.key(7)
-    expected = jax.random.key_data(jax.random.fold_in(key, draws.Stream.OPTIMIZER))
+    expected = jax.random.key_data(jax.random.fold_in(key, _random.Stream.OPTIMIZER))
     np.testing.assert_array_equal(
-        draws.stream_key(jax.random.key_data(key), draws.Stream.OPTIMIZER), expected
+        jax.random.key_data(_random.stream(jax.random.key_data(key), _random.Stream.OPTIMIZER)),
+        expected,
     )
 
 
@@ -66,7 +66,7 @@ def test_draws_ignore_entries_neighbours_steps_records_and_plans():
 
 
 def test_a_race_adds_the_noise_that_a_plain_loop_would():
-    noise = 0.5 * drawn(draws.Needs(noise=2), 3, 60).noise
+    noise = 0.5 * drawn(_random.Needs(noise=2), 3, 60).noise
     expected, _ = plain_loop(rosenbrock, (-1.5, 2.0), optax.adam(0.05), 60, noise)
     problem = jaxrace.problems.rosenbrock(noise=0.5)
     raced = race(problem, optax.adam(0.05), steps=60, seeds=[3]).data["loss"][0, 0]
@@ -95,14 +95,14 @@ def test_the_default_prng_and_precision_do_not_change_the_draws():
 @pytest.mark.parametrize(("examples", "batch_size"), [(2, 1), (10, 4), (97, 96), (1000, 64)])
 def test_each_example_comes_once_an_epoch(examples, batch_size):
     steps = -(-6 * examples // batch_size)
-    rows = drawn(draws.Needs(examples=examples, batch_size=batch_size), 0, steps).rows
+    rows = drawn(_random.Needs(examples=examples, batch_size=batch_size), 0, steps).batch
     epochs = np.asarray(rows).ravel()[: 6 * examples].reshape(6, examples)
     np.testing.assert_array_equal(np.sort(epochs), np.tile(np.arange(examples), (6, 1)))
     assert examples < 10 or len(np.unique(epochs, axis=0)) == 6
 
 
 def test_every_order_of_a_small_set_is_as_likely():
-    rows = np.asarray(drawn(draws.Needs(examples=4, batch_size=2), 1, 9600).rows).reshape(-1, 4)
+    rows = np.asarray(drawn(_random.Needs(examples=4, batch_size=2), 1, 9600).batch).reshape(-1, 4)
     counts = np.unique(rows, axis=0, return_counts=True)[1]
     assert len(counts) == 24
     assert stats.chisquare(counts).pvalue > 1e-3

@@ -9,11 +9,11 @@ import numpy as np
 import optax
 import pytest
 import threadpoolctl
-from race.helpers import losses, plain_loop
+from race.helpers import losses, plain_loop, plans
 
 import jaxrace
 from jaxrace import Problem, log_grid, race, sweep
-from jaxrace._engine import machine
+from jaxrace._runtime import machine
 
 pytestmark = pytest.mark.timeout(200)
 
@@ -39,15 +39,22 @@ def definite(x):
     return x @ x.T + jnp.eye(SIDE)
 
 
+def blas_threads():
+    return {each["filepath"]: each["num_threads"] for each in threadpoolctl.threadpool_info()}
+
+
 def assert_as_alone(f, factory):
     """Even on one seed there is a job for each core, and the runs equal a plain loop."""
-    threads = threadpoolctl.threadpool_info()
-    result = race(Problem.from_function(f, START), sweep(factory, rate=RATES), steps=30, record=1)
-    assert all(before in threadpoolctl.threadpool_info() for before in threads)
+    before = blas_threads()
+    with plans() as executions:
+        result = race(
+            Problem.from_function(f, START), sweep(factory, rate=RATES), steps=30, record=1
+        )
+    assert before.items() <= blas_threads().items()
     expected, _ = plain_loop(f, jnp.asarray(START), factory(RATES[-1]), 30)
     np.testing.assert_allclose(losses(result)[-1, 0], expected[[0, -1]], rtol=2e-3)
     if jax.default_backend() == "cpu":
-        assert len(result._source._execution.jobs) >= min(machine.cores(), len(RATES) // 2)
+        assert len(executions[-1].jobs) >= min(machine.cores(), len(RATES) // 2)
 
 
 @pytest.mark.parametrize("routine", ROUTINES.values(), ids=ROUTINES)

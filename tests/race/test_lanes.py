@@ -1,7 +1,5 @@
 """Lanes and the plain vmap agree: on every primitive, and at NaN, infinity and kinks."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +12,8 @@ from race.helpers import lanes_path, plain_path, rosenbrock, tiled
 
 import jaxrace
 from jaxrace import Problem, race, sweep
-from jaxrace._engine import lanes
-from jaxrace._engine.trace import trace
+from jaxrace._compiler import lanes
+from jaxrace._compiler.trace import trace
 
 MATRIX = np.arange(16, dtype=np.float32).reshape(4, 4) / 16 - 0.3
 SPECIAL = np.float32([0.0, 1.0, -1.0, 0.5, 2.5, 1e30, np.inf, -np.inf, np.nan])
@@ -74,7 +72,9 @@ def assert_lanes_agree(names):
             x = MOVES[name](x)
         return jnp.sum(x * np.float32([1, 2, -1, 0.5]))
 
-    (graph, constants), _ = trace(jax.value_and_grad(f), jax.ShapeDtypeStruct((4,), np.float32))
+    (graph, constants), _ = trace(
+        lambda x: {"both": jax.value_and_grad(f)(x)}, x=POINTS[0].astype(np.float32)
+    )
     scalar = lanes.to_lanes(graph)
     assert scalar is not None
     assert all(kind.shape == () for kind in scalar.types)
@@ -84,9 +84,7 @@ def assert_lanes_agree(names):
     @jax.vmap
     def both(x):
         value, gradient = jax.value_and_grad(f)(x)
-        return jnp.append(value, gradient), jnp.stack(
-            [*itertools.chain(*scalar(elements, list(x)))]
-        )
+        return jnp.append(value, gradient), jnp.stack(scalar(constants=elements, x=list(x))["both"])
 
     expected, found = map(np.asarray, both(POINTS))
     # Sums of 1e30 cancel in an order that neither path promises.

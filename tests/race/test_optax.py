@@ -12,9 +12,9 @@ from optax import contrib
 from race.helpers import losses, rosenbrock
 
 import jaxrace
-from jaxrace import Problem, race, sweep
-from jaxrace._engine import draws
-from jaxrace._race.setup import set_up
+from jaxrace import Problem, Sweep, _random, race, sweep
+from jaxrace._compiler.groups import trace_entry, trace_problems
+from jaxrace._compiler.trace import Afresh
 
 STEPS = 6
 START = {"w": np.array([[0.5, -1.0], [1.5, 0.3]]), "b": np.array([0.7, -0.4])}
@@ -102,7 +102,7 @@ def with_race_keys(state):
     def mix(path, leaf):
         if "key" not in jax.tree_util.keystr(path[-1:]):
             return leaf
-        first = jax.random.fold_in(jax.random.key(0), draws.Stream.OPTIMIZER)
+        first = jax.random.fold_in(jax.random.key(0), _random.Stream.OPTIMIZER)
         return functools.reduce(jax.random.fold_in, jax.random.key_data(leaf), first)
 
     return jax.tree.map_with_path(mix, state)
@@ -201,9 +201,11 @@ def test_numeric_arguments_are_traced_and_mean_what_plain_ones_do(name):
 
     def traced_by(function):
         entry = sweep(function, **{**arguments_of(factory), **numbers})
-        setup = set_up(10**9, Problem.from_function(f, START), entry, 1, 1, None, None, None)
-        (runner,) = setup.runners(*setup.courses)
-        return len(runner.hypers)
+        (problems,) = trace_problems(
+            Sweep(lambda: Problem.from_function(f, START)), 0, [], Afresh()
+        )
+        (group,) = trace_entry(problems, name, entry, 0, 1, Afresh())
+        return len(group.hypers)
 
     assert traced_by(factory) == len(numbers.keys() - static)
     # Its 1 / sqrt(1 + rate²) - 1 cancels, so in float32 the check cannot tell that it agrees.

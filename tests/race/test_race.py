@@ -14,7 +14,7 @@ from race.helpers import losses, plain_loop, plain_path, rosenbrock, tiled
 
 import jaxrace
 from jaxrace import Problem, axis, log_grid, problems, race, sweep
-from jaxrace._engine import session
+from jaxrace._runtime.block import Block
 
 NOISY = problems.rosenbrock(noise=0.5)
 SQUARE = Problem.from_function(lambda p: (p**2).sum(), (1.0,))
@@ -85,7 +85,7 @@ class TestDivergence:
         alone = jaxrace.run(problem, optax.sgd(1.0), jax.random.key(0), steps=4)
         assert (alone.loss.tolist(), alone.diverged_at) == ([10, 9, 8, np.inf, np.inf], 3)
 
-    def test_a_batch_that_fails_at_the_edge_of_a_slice_of_time(self):
+    def test_a_batch_that_fails_at_the_edge_of_a_slice_of_time(self, executions):
         def factory(bad):
             def loss(p, count, batch, key):  # Only training fails, and only at one step.
                 return p**2 * jnp.where((key is not None) & (count == bad), jnp.inf, 1), count + 1
@@ -94,7 +94,7 @@ class TestDivergence:
 
         with tiled(call_seconds=1e-7):
             result = race(sweep(factory, bad=range(1, 40)), optax.sgd(0.1), steps=40, keep="path")
-        assert result._source._execution.jobs[0].timeline.length < 39
+        assert executions[-1].jobs[0].timeline.length < 39
         after = np.arange(41) >= np.arange(1, 40)[:, None]
         np.testing.assert_array_equal(np.isinf(result.data["loss"][:, 0, 0]), after)
         np.testing.assert_array_equal(np.isnan(result.data["params"][:, 0, 0, :, 0]), after)
@@ -103,8 +103,8 @@ class TestDivergence:
         assert race(SQUARE, optax.sgd(1e6), steps=4).data["diverged_at"].item() == 4
 
     def test_no_more_work_goes_to_a_block_that_has_all_diverged(self, monkeypatch):
-        calls, advance = [], session.Session.advance
-        monkeypatch.setattr(session.Session, "advance", lambda *a: calls.append(1) or advance(*a))
+        calls, advance = [], Block.advance
+        monkeypatch.setattr(Block, "advance", lambda *a: calls.append(1) or advance(*a))
         data = race(SQUARE, optax.sgd(1e6), steps=10**9, record=1000).data
         assert len(calls) == 1
         assert np.isinf(data["loss"][0, 0, 1:]).all()
@@ -247,13 +247,13 @@ def test_other_libraries_types_work_where_the_plain_ones_do(tmp_path):
     xr.testing.assert_identical(jaxrace.load(tmp_path / "race.nc").data, plain.data)
 
 
-def test_data_is_an_argument_and_is_not_copied_for_each_run():
+def test_data_is_an_argument_and_is_not_copied_for_each_run(executions):
     table = np.random.default_rng(0).normal(size=(20_000, 100)).astype(np.float32)  # 8 MB
     problem = Problem.from_function(
         lambda p: (p * table.mean(0)).sum() + table[0] @ p**2, np.ones(100)
     )
-    result = race(problem, sweep(optax.sgd, learning_rate=log_grid(1e-4, 1e-2, 256)), steps=2)
-    compiled = result._source._execution.programs(0)[0].advance
+    race(problem, sweep(optax.sgd, learning_rate=log_grid(1e-4, 1e-2, 256)), steps=2)
+    compiled = executions[-1].executables_of(0)[0].advance
     assert len(compiled.as_text()) < 500_000
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * table.nbytes
 

@@ -91,12 +91,10 @@ def test_only_the_argument_that_is_branched_on_becomes_static():
     )
 
 
-def test_groups_that_differ_only_in_numbers_share_one_program():
+def test_groups_that_differ_only_in_numbers_share_one_program(executions):
     entries = {f"Adam {i}": optax.adam(0.01 * (i + 1), b1=0.02 * (i + 1)) for i in range(20)}
     result = race(PROBLEM, entries, steps=10)
-    assert {
-        len(heat.runners) for job in result._source._execution.jobs for heat, _ in job.blocks
-    } == {1}
+    assert {len(bundle.groups) for job in executions[-1].jobs for bundle, _ in job.blocks} == {1}
     for name in ("Adam 0", "Adam 13"):
         expected, _ = plain_loop(rosenbrock, START, entries[name], 10)
         np.testing.assert_allclose(losses(result, name)[0, 0], expected, rtol=2e-4)

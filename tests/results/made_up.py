@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from jaxrace._result import names
 from jaxrace._result.landscape import Landscape
-from jaxrace._result.outputs import build_dataset
+from jaxrace._result.outputs import build_labels, with_variables
 from jaxrace._result.result import Result
 from jaxrace._sweep import Sweep
 
@@ -92,3 +93,16 @@ def descent(rates, *, seeds=3, steps=30, noise=0.1, lift=0.0, names=None, **argu
         for name, rate in zip(names or map(str, rates), rates, strict=True)
     }
     return result(entries, loss, params=params, **{"source": Source(lift), **arguments})
+
+
+def build_dataset(
+    *, metrics, better, entries, seeds, steps, attrs, problems=None, leaves=None, **given
+):
+    """What a race would give for these arrays, which begin with (problem, config, seed)."""
+    arrays = {name: np.asarray(x) for name, x in {**metrics, **given}.items() if x is not None}
+    outputs = [
+        names.Output(name, (), None, ("step",), better[name] or "unknown") for name in metrics
+    ]
+    outputs += [x for x in vars(names).values() if isinstance(x, names.Output) and x.name in arrays]
+    labels = build_labels(entries, problems, seeds, steps, {**attrs, "leaves": leaves})
+    return with_variables(labels, outputs, arrays)

@@ -45,9 +45,9 @@ def part(entries, seeds=(0,), steps=(0, 9), hashes=None, keep=None, start=500.0,
 def assert_every_run_is_in_its_place(merged):
     data = merged.data
     expected = [
-        [outcome(name, merged._sweep(name).arguments(i), seed) for seed in data.seed.values]
+        [outcome(name, merged.sweep_of(name).arguments(i), seed) for seed in data.seed.values]
         for name in pd.unique(data.entry.values)
-        for i in range(merged._sweep(name).size)
+        for i in range(merged.sweep_of(name).size)
     ]
     np.testing.assert_array_equal(data.loss.values[..., -1], expected)
 
@@ -217,7 +217,7 @@ def test_overflows_and_work_up_to_the_target_are_filled_in():
 
 def test_ints_and_floats_keep_their_types():
     merged = merge(part({"a": swept(p=[0.5, 2.0])}), part({"a": swept(p=[1, 0])}))
-    assert repr(merged._sweep("a").values("p")) == "(0, 0.5, 1, 2.0)"
+    assert repr(merged.sweep_of("a").values("p")) == "(0, 0.5, 1, 2.0)"
     assert_every_run_is_in_its_place(merged)
 
 

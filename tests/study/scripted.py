@@ -8,9 +8,9 @@ ends in "reward" is better when higher.
 import zlib
 
 import numpy as np
+from results.made_up import build_dataset
 
 import jaxrace
-from jaxrace._result.outputs import build_dataset
 from jaxrace._result.result import Result
 
 START = 100.0

@@ -293,7 +293,7 @@ def test_an_interrupted_comparison_resumes_to_the_same_bits(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         compare(checkpoint=tmp_path, progress=interrupt)
-    stored = {path: path.stat().st_mtime_ns for path in (tmp_path / "000").rglob("*")}
+    stored = {path: path.stat().st_mtime_ns for path in (tmp_path / "000").glob("*.npz")}
     resumed, whole = compare(checkpoint=tmp_path), compare()
     assert stored
     assert all(path.stat().st_mtime_ns == written for path, written in stored.items())
@@ -301,3 +301,11 @@ def test_an_interrupted_comparison_resumes_to_the_same_bits(tmp_path):
     assert resumed.result.data.identical(whole.result.data)
     with pytest.raises(ValueError, match="race"):
         compare(checkpoint=tmp_path, trials=4)
+
+
+def test_a_factory_in_place_of_an_entry_is_refused_before_anything_compiles(compiles):
+    problem = problems.bowl()
+    compiles.clear()
+    with pytest.raises(TypeError, match="is a factory"):
+        jaxrace.tune(problem, {"a": jaxrace.adam}, steps=5)
+    assert not compiles

@@ -255,7 +255,6 @@ def test_a_search_that_missed_a_far_better_neighbour_says_so(race):
         ({"limits": {"learning_rate": (0, 0.1)}}, "Entry 'a'.*outside its limits"),
         ({"entries": sweep(rising, high=[1, 2])}, "column of the leaderboard"),
         ({"entries": {}}, "no entries"),
-        ({"entries": {"a": jaxrace.adam}}, "is a factory"),
         ({"problem": {"a": PROBLEM}}, "one problem"),
     ],
 )

@@ -1,0 +1,1 @@
+"""From algorithms to compiled programs: tracing, rewriting, batching and the loop."""

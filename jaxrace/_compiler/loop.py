@@ -1,0 +1,223 @@
+"""The functions that are compiled. `advance` is the race's loop: tiles, segments and steps."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrace import _random
+from jaxrace._algorithm import NEVER, Array, RunState, first_status, or_worst
+from jaxrace._compiler import compat
+from jaxrace._compiler.lanes import to_arrays
+from jaxrace._compiler.program import Constants, Draws, Program, Records, Rows, Slice, noise_order
+from jaxrace._compiler.tile import Tile
+
+Runs = list[RunState]  # one for each part
+
+
+def draw(spec: tuple[_random.Needs, int], seeds: Array, first: Array) -> Draws:
+    """What some seeds draw in a number of steps."""
+    needs, length = spec
+    one = functools.partial(_random.draw, needs, alone=True)
+    steps = first + lax.iota(np.int32, length)
+    drawn = jax.vmap(jax.vmap(one, (0, None)), (None, 0))(seeds, steps)
+    noise = [
+        x.transpose(noise_order(needs.noise, len(seeds))) for x in jax.tree.leaves(drawn.noise)
+    ]
+    return Draws(jax.tree.leaves(drawn.key), jax.tree.leaves(drawn.batch), noise)
+
+
+def begin(
+    program: Program, constants: Constants, rows: list[Rows], seeds: Array, real: Array
+) -> Runs:
+    """The runs at step 0. Those that only pad the block start out as diverged."""
+    diverged = jnp.where(real, NEVER, np.int32(0))
+    statuses = [first_status(part.rules, diverged[i]) for i, part in enumerate(program.parts)]
+    return Tile(program.as_arrays(), constants, rows).begin(seeds, statuses)
+
+
+def params(
+    program: Program, constants: Constants, rows: list[Rows], runs: Runs
+) -> list[list[Array]]:
+    return Tile(program.as_arrays(), constants, rows).params(runs)
+
+
+def squared_gradients(
+    program: Program, constants: Constants, rows: list[Rows], runs: Runs, drawn: Draws
+) -> list[Array]:
+    """The sum of each run's squared gradient, on the first step's draws."""
+    first = jax.tree.map(lambda x: x[0], drawn._replace(noise=[]))
+    gradients = Tile(program.as_arrays(), constants, rows).gradients(runs, first)
+    return [sum(jnp.sum(abs(x) ** 2, range(2, x.ndim)) for x in own) for own in gradients]
+
+
+def advance(program: Program, *inputs: Any) -> tuple[Runs, list[Records], Any]:
+    """Take every run in the block through one slice of time. Ignore the third result.
+
+    Args:
+        inputs: Those of `in_tiles`.
+    """
+    if not program.one_function:
+        return *_advance(program, *inputs), None
+    advanced, used = compat.as_one_function(functools.partial(_advance, program), *inputs)
+    return *advanced, used
+
+
+def _advance(program: Program, *inputs: Any) -> tuple[Runs, list[Records]]:
+    through_time, time = in_tiles, inputs[-1]
+    if program.kernel:
+        from jaxrace._compiler.mosaic import advance as through_time
+    runs, records = through_time(program, *inputs)
+    masked = []
+    for part, run, (scores, path) in zip(program.parts, runs, records, strict=True):
+        alive = time.stops < run.status.diverged[..., None]
+        pairs = zip(scores, part.rules.scores, strict=True)
+        masked.append(Records([or_worst(x, alive, better) for x, (_, better) in pairs], path))
+    return runs, masked
+
+
+def in_tiles(
+    program: Program,
+    constants: Constants,
+    rows: list[Rows],
+    runs: Runs,
+    seeds: list[Array],
+    drawn: Draws,
+    time: Slice,
+) -> tuple[Runs, list[Records]]:
+    """Cut the block into tiles that fit the cache, and take each through the slice of time.
+
+    Args:
+        seeds: The seeds' own keys, if scoring uses them.
+    """
+    block, tile = program.block, program.tile
+    down, across = block.rows // tile.rows, block.seeds // tile.seeds
+    count, order = down * across, (0, 2, 3, 1) if tile.rows_last else (0, 2, 1, 3)
+
+    def cut(x: jax.Array) -> jax.Array:
+        x = x.reshape(down, tile.rows, across, tile.seeds, *x.shape[2:])
+        return x.transpose(*order, *range(4, x.ndim)).reshape(count, *tile.axes, *x.shape[4:])
+
+    def join(x: jax.Array) -> jax.Array:
+        x = x.reshape(down, across, *x.shape[1:])
+        return x.transpose(*np.argsort(order), *range(4, x.ndim)).reshape(*block.axes, *x.shape[4:])
+
+    def cut_rows(x: jax.Array) -> jax.Array:
+        return jnp.repeat(x.reshape(down, tile.rows, *x.shape[1:]), across, axis=0)
+
+    def one(own: tuple[list[Rows], Runs, Array]) -> tuple[Runs, list[Records]]:
+        return _through_time(
+            program, Tile(program, constants, own[0]), *own[1:], seeds, drawn, time
+        )
+
+    tiles = (
+        jax.tree.map(cut_rows, rows),
+        [
+            p.map(cut, lambda x: lax.broadcast(x, (count,)), x)
+            for p, x in zip(program.parts, runs, strict=True)
+        ],
+        np.tile(np.arange(0, block.seeds, tile.seeds, dtype=np.int32), down),
+    )
+    if count > 1:
+        runs, records = lax.map(one, tiles)
+    else:
+        alone = one(jax.tree.map(lambda x: lax.index_in_dim(x, 0, keepdims=False), tiles))
+        runs, records = jax.tree.map(lambda x: lax.expand_dims(x, [0]), alone)
+
+    def joined(part: Any, run: RunState) -> RunState:
+        # A tile whose runs have all diverged stops counting steps, so ask one that has not.
+        live = run.status.alive.any(axis=(1, 2)).argmax() if count > 1 else 0
+        return part.map(join, lambda x: x[live], run)
+
+    by_run = jax.tree.map(lambda x: join(jnp.moveaxis(x, 1, 3)), records)
+    return list(map(joined, program.parts, runs)), by_run
+
+
+def _through_time(
+    program: Program,
+    tile: Tile,
+    runs: Runs,
+    first_seed: Array,
+    seeds: Any,
+    drawn: Draws,
+    time: Slice,
+) -> tuple[Runs, list[Records]]:
+    """One scan over segments of time, each of which ends in a record."""
+    width = program.tile.seeds
+    seeds = [lax.dynamic_slice_in_dim(x, first_seed, width) for x in seeds]
+
+    def drawn_at(step: Array) -> Draws:
+        def pick(x: jax.Array, order: tuple[int, ...] = (0, 1, 2)) -> jax.Array:
+            # One step past the end is clamped, and never used.
+            starts = [(step - time.first, first_seed, np.int32(0))[axis] for axis in order]
+            sizes = [(1, width, x.shape[order.index(2)])[axis] for axis in order]
+            piece = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+            return lax.squeeze(piece.transpose(np.argsort(order)), [0])
+
+        order = noise_order(program.needs.noise, program.block.seeds)
+        noise = [pick(x, order) for x in drawn.noise]
+        return Draws(list(map(pick, drawn.key)), list(map(pick, drawn.batch)), noise)
+
+    def step(index: Array, ahead: tuple[Runs, Draws]) -> tuple[Runs, Draws]:
+        # Draws are fetched a step ahead, which keeps their large buffer out of the arithmetic.
+        # XLA would otherwise take that for heavy work, and break up the loop to share it out.
+        return tile.advance(at(index, ahead[0]), ahead[1]), drawn_at(index + 1)
+
+    def at(index: Array, runs: Runs) -> Runs:
+        return [run._replace(step=index) for run in runs]
+
+    def segment(
+        progress: tuple[Runs, Array], end: tuple[Array, Array]
+    ) -> tuple[Any, list[Records]]:
+        (runs, now), (stop, recorded) = progress, end
+        alive = functools.reduce(jnp.logical_or, (run.status.alive.any() for run in runs))
+        runs, _ = _loop(program, now, jnp.where(alive, stop, now), step, (runs, drawn_at(now)))
+        runs, before = at(stop, runs), [run.status for run in runs]
+        if program.in_lanes:  # Scoring costs less here than a branch would.
+            statuses, records = tile.observe(runs, seeds)
+            statuses = jax.tree.map(functools.partial(jnp.where, recorded), statuses, before)
+        else:
+            observe = functools.partial(tile.observe, runs, seeds)
+            statuses, records = lax.cond(
+                recorded & alive, observe, lambda: (before, _blank(program))
+            )
+        return (
+            [x._replace(status=new) for x, new in zip(runs, statuses, strict=True)],
+            stop,
+        ), records
+
+    (runs, _), records = lax.scan(
+        segment, (tile.enter(runs), time.first), (time.stops, time.recorded)
+    )
+    return to_arrays(runs), records
+
+
+def _blank(program: Program) -> list[Records]:
+    def zeros(graph: Any, group: str) -> list[jax.Array]:
+        return list(map(jnp.zeros_like, graph.likes(graph.outputs[group], *program.tile.axes)))
+
+    graphs = (part.graphs.score for part in program.parts)
+    return [Records(zeros(x, "scores"), zeros(x, "params") * program.keeps_path) for x in graphs]
+
+
+def _loop(program: Program, first: Array, stop: Array, step: Callable[..., Any], carry: Any) -> Any:
+    def several(count: int, start: Array, carry: Any) -> Any:
+        offsets, unroll = lax.iota(np.int32, count), program.unroll
+        return lax.scan(lambda c, i: (step(start + i, c), None), carry, offsets, unroll=unroll)[0]
+
+    # An accelerator waits for the host at each turn of a loop whose length it does not know.
+    if program.stride is not None:
+        return lax.cond(
+            stop > first, functools.partial(several, program.stride, first), lambda c: c, carry
+        )
+    if (unroll := program.unroll) > 1:
+        rounds = (stop - first) // unroll
+        carry = lax.fori_loop(
+            np.int32(0), rounds, lambda i, c: several(unroll, first + i * unroll, c), carry
+        )
+        first = first + rounds * unroll
+    return lax.fori_loop(first, stop, step, carry)

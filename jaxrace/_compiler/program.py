@@ -1,0 +1,150 @@
+"""What a compiled program is made of, and the arrays that pass in and out of it.
+
+A program takes a block of runs through a slice of time. The block has a part for each group, and
+each part has the same number of rows and seeds. So arrays by run have the axes (row, seed, ...).
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxrace._algorithm import Array, Rules, RunState, first_status
+from jaxrace._compiler.compat import Style
+from jaxrace._compiler.graph import Graph
+from jaxrace._compiler.groups import Roles
+from jaxrace._compiler.rewrite import LAPACK
+from jaxrace._random import Needs
+
+
+class Shape(NamedTuple):
+    """How many runs each part has."""
+
+    rows: int
+    seeds: int
+    rows_last: bool = False  # the last axis is the one that a CPU vectorises
+
+    @property
+    def axes(self) -> tuple[int, int]:
+        return (self.seeds, self.rows) if self.rows_last else (self.rows, self.seeds)
+
+    @property
+    def runs(self) -> int:
+        return self.rows * self.seeds
+
+
+class Part(NamedTuple):
+    """One group's algorithm. The state is a list of leaves."""
+
+    graphs: Roles[Graph]
+    rules: Rules
+    same: tuple[bool, ...]  # the leaves that all runs have in common, which lack their axes
+
+    def run_like(self, shape: Shape) -> RunState:
+        init, count = self.graphs.init, jax.ShapeDtypeStruct(shape.axes, np.int32)
+        pairs = zip(init.outputs["state"], self.same, strict=True)
+        state = [init.likes([name], *(() if same else shape.axes))[0] for name, same in pairs]
+        status = jax.tree.map(lambda _: count, first_status(self.rules))
+        return RunState(state, jax.ShapeDtypeStruct((), np.int32), status)
+
+    def map(self, by_run: Callable[..., Any], same: Callable[..., Any], run: RunState) -> RunState:
+        """Apply one function to the leaves that differ between runs, and one to the others."""
+        state = [(same if so else by_run)(x) for x, so in zip(run.state, self.same, strict=True)]
+        return RunState(state, same(run.step), jax.tree.map(by_run, run.status))
+
+
+class Program(NamedTuple):
+    """All that shapes the compiled code. Equal programs share it."""
+
+    shared: Roles[Graph] | None  # run once for all parts, so that a model compiles once
+    parts: tuple[Part, ...]
+    needs: Needs
+    block: Shape  # the runs of one call
+    tile: Shape  # those that step together; the block's tiles take turns
+    in_lanes: bool
+    keeps_path: bool
+    one_function: bool = False
+    style: Style = "one core"
+    unroll: int = 1
+    stride: int | None = None  # the steps between record points, if they never vary
+    kernel: tuple[tuple[Graph, Graph], ...] = ()  # each part's step and record, for the GPU
+
+    @property
+    def path(self) -> str:
+        return "kernel" if self.kernel else "lanes" if self.in_lanes else "vmap"
+
+    @property
+    def calls_lapack(self) -> bool:
+        graphs = [*(self.shared or ()), *(graph for part in self.parts for graph in part.graphs)]
+        return not self.in_lanes and any(graph.has(LAPACK) for graph in graphs)
+
+    @property
+    def scores_with_seed(self) -> bool:
+        return any(part.graphs.score.uses("seed") for part in self.parts)
+
+    def as_arrays(self) -> "Program":
+        """The same runs without lanes, and in one tile."""
+        return self._replace(in_lanes=False, tile=self.block)
+
+    def for_one_run(self, part: int) -> "Program":
+        return self._replace(parts=(self.parts[part],), block=Shape(1, 1)).as_arrays()
+
+
+class Constants(NamedTuple):
+    """The arrays that the graphs closed over, and the target."""
+
+    shared: Roles[list[Array]] | None
+    parts: list[Roles[list[Array]]]
+    target: Array
+
+    def without_init(self) -> "Constants":
+        """Those of `init` may be large, and it never runs as lanes."""
+        shared = self.shared and self.shared._replace(init=[])
+        return Constants(shared, [own._replace(init=[]) for own in self.parts], self.target)
+
+
+class Rows(NamedTuple):
+    """One part's swept values, each with the axes (row, ...)."""
+
+    arguments: list[Array]
+    hypers: list[Array]
+
+
+class Slice(NamedTuple):
+    """A slice of time, as segments. Unused segments stop where the last used one did."""
+
+    first: Array
+    stops: Array
+    recorded: Array  # whether each segment ends on a record point
+
+
+class Draws(NamedTuple):
+    """What a block's seeds draw in a slice of time. Each list has one array, or none if unused."""
+
+    key: list[Array]  # (step, seed, 2)
+    batch: list[Array]  # (step, seed, example)
+    noise: list[Array]  # (step, seed, number), in the order of `noise_order`
+
+
+class Records(NamedTuple):
+    """One part's records, with the axes (row, seed, segment, ...)."""
+
+    scores: list[Array]
+    params: list[Array]  # empty unless paths are kept
+
+
+def noise_order(numbers: int, seeds: int) -> tuple[int, int, int]:
+    """How the axes (step, seed, number) are stored: with a long one last, to vectorise."""
+    if numbers > 64:
+        return 0, 1, 2
+    return (2, 0, 1) if seeds >= 16 else (2, 1, 0)
+
+
+def draws_like(needs: Needs, length: int, seeds: int) -> Draws:
+    def likes(width: int, dtype: Any, order: tuple[int, ...] = (0, 1, 2)) -> list[Array]:
+        shape = tuple((length, seeds, width)[axis] for axis in order)
+        return [jax.ShapeDtypeStruct(shape, dtype)] if width else []
+
+    noise = likes(needs.noise, np.float32, noise_order(needs.noise, seeds))
+    return Draws(likes(2 * needs.key, np.uint32), likes(needs.batch_size, np.int32), noise)

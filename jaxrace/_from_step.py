@@ -1,0 +1,77 @@
+"""A user's own `init`, `step` and `score` as an Algorithm."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrace import _random
+from jaxrace._algorithm import Algorithm, Array, Better, Info, Inputs
+from jaxrace._arguments import suggestion
+from jaxrace._forms import Tree, form, hide_objects, in_same_form, reveal_objects, widened
+from jaxrace.problems import Problem
+from jaxrace.problems._calls import real_scalar
+
+
+def from_step(problem: Problem, entry: Any, state_like: Tree | None = None) -> Algorithm:
+    """The run of one entry. `state_like` is the form that `settle` has found, if any."""
+    assert problem.own_step is not None
+    own = problem.own_step
+
+    def init(seed: Array) -> Tree:
+        state = own.init(entry, _random.stream(seed, _random.Stream.START))
+        return widened(_as_arrays(state), state_like)
+
+    def step(state: Tree, inputs: Inputs) -> tuple[Tree, Info]:
+        moved = _as_arrays(own.step(entry, reveal_objects(state), _random.as_jax_key(inputs.key)))
+        _refuse_another_form(moved, state)
+        return in_same_form(moved, state), Info()
+
+    def score(state: Tree, seed: Array) -> dict[str, Array]:
+        given = own.score(reveal_objects(state), _random.stream(seed, _random.Stream.SCORE))
+        if not isinstance(given, Mapping):
+            return {"loss": real_scalar("The score", given)}
+        return {name: real_scalar(f"The score {name!r}", value) for name, value in given.items()}
+
+    def params(state: Tree) -> Tree:
+        return None if own.params is None else _as_arrays(own.params(reveal_objects(state)))
+
+    def checked(state: Tree) -> Tree:
+        return [x for x in jax.tree.leaves(params(state)) if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+    return Algorithm(init, step, score, params, checked)
+
+
+def directions(problem: Problem, names: list[str]) -> tuple[tuple[str, Better], ...]:
+    """Which way each of the scores is better, with the one that ranks first."""
+    better: dict[str, Better] = dict(problem.better)
+    for name in better:
+        if name not in names:
+            raise ValueError(
+                f"There is no score {name!r} to rank by. {suggestion(name, names)} Name the score "
+                'that ranks first in better=, as in better={"reward": "higher"}. A score that is '
+                'one number is called "loss".'
+            )
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"The names of scores must be strings, not {names}.")
+    others = {name: "lower" if name == "loss" else None for name in sorted(names)}
+    return tuple({**better, **others, **better}.items())  # type: ignore[arg-type]
+
+
+def _as_arrays(tree: Tree) -> Tree:
+    return jax.tree.map(jnp.asarray, hide_objects(tree))
+
+
+def _refuse_another_form(new: Tree, old: Tree) -> None:
+    if form(new)[0] != form(old)[0]:
+        raise ValueError(
+            f"step must return a state of the structure that init gave, {form(old)[0]}, but it "
+            f"returned {form(new)[0]}."
+        )
+    for (path, before), after in zip(jax.tree.leaves_with_path(old), form(new)[1], strict=True):
+        if before.shape != after:
+            raise ValueError(
+                f"step must keep the shapes that init gave, but state{jax.tree_util.keystr(path)} "
+                f"went from {before.shape} to {after}."
+            )

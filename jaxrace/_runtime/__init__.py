@@ -1,0 +1,1 @@
+"""Planning a race, running it, and storing it as it goes."""

@@ -1,0 +1,217 @@
+"""One block of runs on a device: feeding its compiled programs, and storing what they return."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrace._algorithm import NEVER, UNKNOWN, RunState, Status, worst
+from jaxrace._compiler.program import Draws, Records, Slice
+from jaxrace._result.names import (
+    DIVERGED,
+    EVALUATIONS,
+    EVALUATIONS_TO_TARGET,
+    FINAL,
+    OVERFLOWED,
+    PATH,
+    REACHED,
+    STATE,
+)
+from jaxrace._runtime import outputs, saved
+from jaxrace._runtime.executables import Executables
+from jaxrace._runtime.outputs import Arrays, Place
+from jaxrace._runtime.plan import Bundle, Job
+
+# A gradient's square overflows from 1e19 up, which takes a large loss. Smaller ones that never
+# change are common, at tiny rates, and not worth compiling a check for.
+_STEEP_LOSS = 1e9
+
+
+def places_of(job: Job, bundle: Bundle, first_row: int, seeds: int) -> list[Place]:
+    """Where each part of a block lies in the outputs of a race with that many seeds."""
+    run = min(bundle.program.block.seeds, seeds - job.first_seed)
+    span = slice(job.first_seed, job.first_seed + run)
+    if job.stands_for_all_seeds:
+        run, span = 1, slice(0, seeds)
+    places = []
+    for group in bundle.groups:
+        rows = np.arange(first_row, min(first_row + bundle.program.block.rows, group.rows))
+        members, configs = np.divmod(rows, len(group.configs))
+        places.append(Place(group.problems.positions[members], group.configs[configs], span, run))
+    return places
+
+
+class Block:
+    """One block on its way through time. It runs the `wanted` runs of each part's place."""
+
+    def __init__(
+        self, executables: Executables, first_row: int, places: list[Place], seeds: np.ndarray
+    ) -> None:
+        self.executables, self.places, self._seeds = executables, places, seeds
+        self._program, self._rows = executables.bundle.program, executables.rows(first_row)
+        self._record = executables.timeline.record
+        self.runs: list[RunState] = []
+
+    @property
+    def is_over(self) -> bool:
+        """Whether every run has diverged."""
+        return not any((np.asarray(run.status.diverged) == NEVER).any() for run in self.runs)
+
+    def begin(self, step: int, earlier: saved.Earlier | None) -> None:
+        """Start the runs, or take them up at a later step."""
+        if step == 0 or earlier is None:
+            self.runs = self._first_runs()
+            return
+        for part, place, group, real in zip(
+            self._program.parts,
+            self.places,
+            self.executables.bundle.groups,
+            self._real(),
+            strict=True,
+        ):
+            stored = earlier.states(place, outputs.STATUS_BYTES + group.state_bytes)
+            self.runs.append(saved.unpack(part, self._program.block, stored, step, real))
+
+    def advance(self, drawn: Draws, time: Slice) -> list[Records]:
+        seeds = [self._seeds] * self._program.scores_with_seed
+        self.runs, records, _ = self._call("advance", self.runs, seeds, drawn, time)
+        return records
+
+    def states(self) -> Iterator[np.ndarray]:
+        """For each part, the runs as bytes."""
+        for part, run, place in zip(self._program.parts, self.runs, self.places, strict=True):
+            yield place.trim(saved.pack(part, run))
+
+    def params(self) -> list[list[np.ndarray]]:
+        """For each part, the leaves of its runs' scored parameters."""
+        graphs = [part.graphs.score.only("params") for part in self._program.parts]
+        if any(graph.ops or graph.inputs.keys() - {"state"} for graph in graphs):
+            return jax.device_get(self._call("params", self.runs))
+        # They are just some leaves of the state, which needs nothing compiled.
+        found = []
+        for graph, part, run in zip(graphs, self._program.parts, self.runs, strict=True):
+            axes = self._program.block.axes
+            leaves = graph(state=part.map(np.asarray, np.asarray, run).state)["params"]
+            likes = graph.likes(graph.outputs["params"], *axes)
+            found.append(
+                [np.broadcast_to(x, like.shape) for x, like in zip(leaves, likes, strict=True)]
+            )
+        return found
+
+    def store(self, arrays: Arrays, records: list[Records], at: slice) -> None:
+        count = at.stop - at.start
+        for part, place, run, own in zip(
+            self._program.parts, self.places, self.runs, records, strict=True
+        ):
+            for (name, _), scores in zip(part.rules.scores, own.scores, strict=True):
+                place.write(arrays[name], np.asarray(scores)[..., :count], at)
+            if own.params:
+                alive = self._record[at] < np.asarray(run.status.diverged)[..., None]
+                leaves = [np.asarray(leaf)[:, :, :count] for leaf in own.params]
+                _write_params(place, arrays[PATH.name], leaves, alive, at)
+
+    def close(self, arrays: Arrays, unrecorded: slice) -> None:
+        """Store what is known only at the end, and fill the records that were skipped."""
+        statuses = [jax.tree.map(np.asarray, run.status) for run in self.runs]
+        ends = [status.diverged_if_last for status in statuses]
+        overflows = self._overflows(arrays, [diverged == NEVER for diverged in ends])
+        for i, place in enumerate(self.places):
+            self._fill(arrays, i, unrecorded, ends[i])
+            for output, values in self._endings(statuses[i], ends[i], overflows[i], arrays):
+                place.write(arrays[output.name], values)
+        if FINAL.name in arrays:
+            for place, leaves, diverged in zip(self.places, self.params(), ends, strict=True):
+                _write_params(place, arrays[FINAL.name], leaves, diverged == NEVER)
+        if STATE.name in arrays:
+            for place, states in zip(self.places, self.states(), strict=True):
+                place.write(arrays[STATE.name], states, slice(states.shape[-1]))
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        return getattr(self.executables, name)(self.executables.constants, self._rows, *arguments)
+
+    def _real(self) -> np.ndarray:
+        real = np.zeros((len(self.places), *self._program.block.axes), bool)
+        for own, place in zip(real, self.places, strict=True):
+            place.trim(own)[...] = True if place.wanted is None else place.wanted
+        return real
+
+    def _first_runs(self) -> list[RunState]:
+        return self._call("begin", self._seeds, self._real())
+
+    def _fill(self, arrays: Arrays, index: int, unrecorded: slice, diverged: np.ndarray) -> None:
+        rules, place = self._program.parts[index].rules, self.places[index]
+        fills = {name: worst(better) for name, better in rules.scores} | {PATH.name: np.nan}
+        for name, array in arrays.items():
+            if name in fills:
+                place.write(array, fills[name], unrecorded)
+            elif array.ndim > 3 and name not in (FINAL.name, STATE.name):
+                place.write(array, np.nan)  # a score of some other problem
+        if rules.scored_every_step:
+            return
+        # Otherwise a divergence is found late and dated back, past records already stored.
+        steps = np.where(place.trim(self._real()[index]), place.trim(diverged), NEVER)
+        positions = np.where(steps == NEVER, len(self._record), self._record.searchsorted(steps))
+        for at in np.unique(positions[positions < len(self._record)]):
+            for name in fills.keys() & arrays.keys():
+                place._replace(wanted=positions == at).write(
+                    arrays[name], fills[name], slice(at, None)
+                )
+
+    def _endings(
+        self, status: Status, diverged: np.ndarray, overflowed: np.ndarray, arrays: Arrays
+    ) -> Iterator[tuple[Any, np.ndarray]]:
+        def evaluations(steps: np.ndarray, counted: np.ndarray | None) -> np.ndarray:
+            if counted is None:
+                return steps
+            return np.where(
+                status.evaluations == UNKNOWN, np.nan, np.where(np.isinf(steps), np.inf, counted)
+            )
+
+        yield DIVERGED, np.where(diverged == NEVER, -1, diverged)
+        if overflowed.any():
+            yield OVERFLOWED, overflowed
+        if REACHED.name in arrays:
+            yield REACHED, (reached := np.where(status.reached < diverged, status.reached, np.inf))
+        if EVALUATIONS.name in arrays:
+            # A diverged run goes on for as long as its neighbours do, so its count means nothing.
+            steps = np.where(diverged == NEVER, self._record[-1], np.inf)
+            yield EVALUATIONS, evaluations(steps, status.evaluations)
+        if EVALUATIONS_TO_TARGET.name in arrays:
+            yield EVALUATIONS_TO_TARGET, evaluations(reached, status.evaluations_to_target)
+
+    def _overflows(self, arrays: Arrays, alive: list[np.ndarray]) -> np.ndarray:
+        """The live runs that an overflow may have frozen, since dividing by infinity gives 0."""
+        found, stuck = np.zeros((2, *np.shape(alive)), bool)
+        if self._program.shared is None:  # A user's own state may hold infinities.
+            return found
+        first = functools.cache(self._first_runs)
+        for i, (part, run, place) in enumerate(
+            zip(self._program.parts, self.runs, self.places, strict=True)
+        ):
+            for leaf in (leaf for leaf, same in enumerate(part.same) if not same):
+                infinite = np.isinf(np.asarray(run.state[leaf]))
+                if infinite.any() and infinite[alive[i]].any():
+                    # A best value so far, say, starts out infinite.
+                    infinite &= np.isfinite(np.asarray(first()[i].state[leaf]))
+                    found[i] |= infinite.reshape(*alive[i].shape, -1).any(axis=-1)
+            start, end = (place.read(arrays["loss"], at) for at in (0, -1))
+            place.trim(stuck[i])[...] = (start == end) & (np.abs(end) > _STEEP_LOSS)
+        if (stuck & alive).any():  # Clipping by a norm that overflows leaves no trace in the state.
+            drawn = self.executables.draw(self._seeds, np.int32(0))
+            found |= stuck & np.isinf(self._call("squared_gradients", self.runs, drawn))
+        return found & alive
+
+
+def _write_params(
+    place: Place, array: np.ndarray, leaves: Sequence[np.ndarray], alive: np.ndarray, *at: slice
+) -> None:
+    """Write leaves as coordinates, with NaN for the dead."""
+    offset = 0
+    for leaf in leaves:
+        width = math.prod(leaf.shape[alive.ndim :])
+        values = np.where(alive[..., None], leaf.reshape(*alive.shape, width), np.nan)
+        place.write(array, values, *at, slice(offset, offset + width))
+        offset += width

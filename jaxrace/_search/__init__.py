@@ -1,1 +1,0 @@
-"""Static groups of a sweep."""
