@@ -3,6 +3,7 @@
 python benchmarks/interfaces.py
 """
 
+import functools
 import subprocess
 import sys
 import tempfile
@@ -10,13 +11,14 @@ import timeit
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import workloads
 import xarray as xr
 
 import jaxrace
-from jaxrace import log_grid, problems, race, sweep
+from jaxrace import Problem, log_grid, problems, race, sweep
 
 
 def best(function, repeat=3):
@@ -57,6 +59,57 @@ def throughput():
         problem = problems.rosenbrock(noise=0.5)
         took = best(lambda p=problem, e=entry: race(p, e, steps=10_000, seeds=128, record=10))
         row(f"`race`, {factory.__name__} alone, 2.6 billion run-steps", took)
+
+
+def own_step():
+    """The same mathematics as a step of one's own, and as a function."""
+    f, start = workloads.rosenbrock, np.float32([-1.5, 2])
+
+    def step(optimizer, state, key):
+        updates, inner = optimizer.update(jax.grad(f)(state[0]), state[1], state[0])
+        return optax.apply_updates(state[0], updates), inner
+
+    own = Problem.from_step(lambda o, key: (start, o.init(start)), step, lambda s, key: f(s[0]))
+    for rates, steps in ((7, 400), (50_000, 10_000)):
+        entry = sweep(optax.adam, learning_rate=log_grid(1e-4, 1e-2, rates))
+        ours, usual = (
+            best(functools.partial(race, problem, entry, steps=steps, record=10, keep="none"))
+            for problem in (own, Problem.from_function(f, start))
+        )
+        row(f"`from_step`, {rates:,} rates, {steps:,} steps", ours, usual, "`from_function`")
+
+
+def cool_downs():
+    def cooled(rate, decay):
+        return optax.adam(optax.linear_schedule(rate, 0, decay, transition_begin=900))
+
+    rates, call = log_grid(1e-3, 1e-1, 7), {"seeds": 3, "record": 1}
+    steady = {"Adam": sweep(lambda rate: optax.adam(optax.constant_schedule(rate)), rate=rates)}
+    branches = {"Adam": sweep(cooled, rate=rates, decay=[25, 50, 100])}
+    network = problems.digits_mlp()
+
+    def from_a_trunk():
+        trunk = race(network, steady, steps=900, keep="state", **call)
+        return race(network, branches, steps=1000, resume=trunk, **call)
+
+    whole = best(lambda: race(network, branches, steps=1000, **call))
+    row("`resume`, three cool-downs on `digits_mlp`", best(from_a_trunk), whole, "three whole runs")
+
+
+def linear_algebra():
+    x = np.linspace(0, 10, 60, dtype=np.float32)
+
+    def evidence(p):  # of a Gaussian process
+        kernel = jnp.exp(p[0] - (x[:, None] - x) ** 2 / jnp.exp(2 * p[1]) / 2)
+        root = jnp.linalg.cholesky(kernel + (0.01 + jnp.exp(p[2])) * np.eye(60))
+        fit = np.sin(x) @ jax.scipy.linalg.cho_solve((root, True), np.sin(x))
+        return fit / 2 + jnp.log(jnp.diag(root)).sum()
+
+    start, rates = np.zeros(3, np.float32), log_grid(0.01, 0.3, 27)
+    plain = jax.jit(jax.vmap(lambda rate: final_loss(evidence, optax.adam(rate), start, 200)[0]))
+    problem, entry = Problem.from_function(evidence, start), sweep(optax.adam, learning_rate=rates)
+    ours = best(lambda: race(problem, entry, steps=200, record=1))
+    row("`race`, 27 rates, a 60 × 60 Cholesky", ours, best(lambda: plain(rates)), "a jitted vmap")
 
 
 def many_entries():
@@ -152,6 +205,9 @@ def main():
     print("| Call | Time | Beside |\n|---|---|---|")
     throughput()
     many_starts()
+    own_step()
+    cool_downs()
+    linear_algebra()
     many_entries()
     single_run()
     recording()

@@ -102,9 +102,7 @@ def cold(name):
 
 
 def first_call(name, side, unroll):
-    importlib.import_module(
-        "jaxrace._result.result"
-    )  # with xarray, which a race loads when it ends
+    importlib.import_module("jaxrace._result.result")  # A race loads it, and xarray, as it ends.
     jax.numpy.zeros(3).block_until_ready()
     print(seconds(getattr(ROWS[name][0](unroll=int(unroll)), side)))
 

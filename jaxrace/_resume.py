@@ -96,8 +96,8 @@ class Trunk:
             dict(fingerprints),
         )
         for name, own in digests.items():
-            if not (all(own) and set(own) <= set(before[name])):
-                past = self.step, sorted(set(map(str, before[name])))
+            if not (all(own) and set(own) <= set(before.get(name, ()))):
+                past = self.step, sorted(set(map(str, before.get(name, ()))))
                 marked[name] = [each and digest(each, past) for each in own]
                 if name in prints and (factory := prints[name]["factory"]):
                     prints[name] = {**prints[name], "factory": digest(factory, past)}
