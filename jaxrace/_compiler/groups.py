@@ -192,8 +192,12 @@ def trace_problems(
         problems = _trace_problem(selection, first, afresh)
         if problems.shared is not None or not is_swept:
             return problems
-        # An own step runs only with an entry, so the first configuration of each stands in.
-        probes = (Selection.of(entry) for entry in entries)
+        # An own step runs only with an entry, so one configuration of each static group stands in.
+        probes = (
+            selection
+            for entry in entries
+            for selection in trace_selections(entry, lambda x: x, lambda *_: True, builds_all=False)
+        )
         traces = (_trace_group(problems, "", 0, 1, afresh, x.pinned(x.traced)) for x in probes)
         return replace(problems, identity=tuple(x for group in traces for x in group.traced))
 
