@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 _RECORD_COUNTS = 5, 10, 20, 25, 50, 100  # these give round steps
 # Scoring an example takes a forward pass, which is about a third of training on one.
 _SCORED_PER_TRAINED = 2
+_CHEAP_SCORE = 1000  # work like a small function's, which is scored at every step
 _TARGET_RATIO = 1.1
 _SMALL_COORDINATES = 16
 _SMALL_RACE_BYTES = 64 << 20
@@ -341,7 +342,8 @@ def _default_record(groups: Sequence[Group], steps: int, has_target: bool) -> An
 def _scores_per_step(group: Group) -> float:
     """How many times a run could be scored for the cost of one step."""
     if not (examples := dict(group.problems.examples)):
-        return cost.of(group.graphs.step).work / max(cost.of(group.graphs.score).work, 1)
+        work = cost.of(group.graphs.score).work
+        return math.inf if work <= _CHEAP_SCORE else cost.of(group.graphs.step).work / work
     trained = group.needs.batch_size or examples[""][1]
     return _SCORED_PER_TRAINED * trained / sum(count for count, _ in examples.values())
 
