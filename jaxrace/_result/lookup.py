@@ -65,15 +65,17 @@ def metric_name(data: xr.Dataset, metric: str, *, curve: bool = False) -> str:
 def ranking_metric(data: xr.Dataset, metric: str) -> str:
     """Check the name of a metric that is to tell better runs from worse."""
     if data[metric_name(data, metric)].attrs["better"] == "unknown":
-        raise no_direction(metric)
+        raise no_direction(metric, is_own_step="default_metrics" in data.attrs)
     return metric
 
 
-def no_direction(metric: str) -> ValueError:
+def no_direction(metric: str, is_own_step: bool = False) -> ValueError:
     name = metric.removeprefix("val_").removeprefix("test_")
+    fix = f'Give the problem metrics={{{name!r}: (function, "higher")}}, or "lower".'
+    if is_own_step:
+        fix = 'Name it in the better= of Problem.from_step, with "higher" or "lower".'
     return ValueError(
-        f"Nothing says whether a higher or a lower {metric!r} is better, so it cannot rank. "
-        f'Give the problem metrics={{{name!r}: (function, "higher")}}, or "lower".'
+        f"Nothing says whether a higher or a lower {metric!r} is better, so it cannot rank. {fix}"
     )
 
 

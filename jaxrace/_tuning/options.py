@@ -153,7 +153,8 @@ def as_metric(metric: object, problem: Problem, target: float | None) -> str:
         return "steps_to_target"
     if not isinstance(metric, str) or metric not in known:
         usable = [name for name in known if not name.startswith("test_")]
-        raise ValueError(f"There is no metric {metric!r}. {suggestion(metric, usable)}")
+        where = " in the problem's better=" if problem.better else ""
+        raise ValueError(f"There is no metric {metric!r}{where}. {suggestion(metric, usable)}")
     if metric.startswith("test_") and metric != default:
         raise ValueError(
             f"Tuning for {metric!r} would fit the test set and overstate the winner. Tune for "

@@ -205,9 +205,10 @@ class _Settings:
         for name, sweep in self.entries.items():
             with _options.blaming(f"Entry {name!r}"):
                 searches[name] = Search(sweep, self.trials, self.limits, self.sample_seed)
-        # On a data set a target is seen only at the recorded steps. The default ones are the same
-        # in every race of this length.
-        record = None if metric == "steps_to_target" and races.is_on_data else 1
+        # Except on a function, a target is seen only at the recorded steps. The default ones are
+        # the same in every race of this length.
+        is_sampled = races.is_on_data or races.problem.own_step is not None
+        record = None if metric == "steps_to_target" and is_sampled else 1
         return History(races, searches, metric, self.seeds, self.steps, record)
 
     def tune(self, history: History, reserve: int) -> tuple[Tuning, dict[str, Sweep]]:
