@@ -1,15 +1,16 @@
 """A user's own `init`, `step` and `score` as an Algorithm."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrace import _random
 from jaxrace._algorithm import Algorithm, Array, Better, Info, Inputs
 from jaxrace._arguments import suggestion
-from jaxrace._forms import Tree, form, hide_objects, in_same_form, reveal_objects, widened
+from jaxrace._forms import Tree, form, hide_objects, in_same_form, is_key, reveal_objects, widened
 from jaxrace.problems import Problem
 from jaxrace.problems._calls import real_scalar
 
@@ -19,19 +20,24 @@ def from_step(problem: Problem, entry: Any, state_like: Tree | None = None) -> A
     assert problem.own_step is not None
     own = problem.own_step
 
+    def as_given(seed: Array) -> Tree:
+        return _as_arrays(own.init(entry, _random.stream(seed, _random.Stream.START)))
+
     def init(seed: Array) -> Tree:
-        state = own.init(entry, _random.stream(seed, _random.Stream.START))
-        return widened(_as_arrays(state), state_like)
+        return widened(as_given(seed), state_like)
 
     def step(state: Tree, inputs: Inputs) -> tuple[Tree, Info]:
         moved = _as_arrays(own.step(entry, reveal_objects(state), _random.as_jax_key(inputs.key)))
         _refuse_another_form(moved, state)
+        _refuse_other_dtypes(moved, state, as_given)
         return in_same_form(moved, state), Info()
 
     def score(state: Tree, seed: Array) -> dict[str, Array]:
         given = own.score(reveal_objects(state), _random.stream(seed, _random.Stream.SCORE))
         if not isinstance(given, Mapping):
             return {"loss": real_scalar("The score", given)}
+        if not all(isinstance(name, str) for name in given):
+            raise TypeError(f"The names of scores must be strings, not {list(given)}.")
         return {name: real_scalar(f"The score {name!r}", value) for name, value in given.items()}
 
     def params(state: Tree) -> Tree:
@@ -53,8 +59,6 @@ def directions(problem: Problem, names: list[str]) -> tuple[tuple[str, Better], 
                 'that ranks first in better=, as in better={"reward": "higher"}. A score that is '
                 'one number is called "loss".'
             )
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"The names of scores must be strings, not {names}.")
     others = {name: "lower" if name == "loss" else None for name in sorted(names)}
     return tuple({**better, **others, **better}.items())  # type: ignore[arg-type]
 
@@ -75,3 +79,24 @@ def _refuse_another_form(new: Tree, old: Tree) -> None:
                 f"step must keep the shapes that init gave, but state{jax.tree_util.keystr(path)} "
                 f"went from {before.shape} to {after}."
             )
+
+
+def _refuse_other_dtypes(new: Tree, old: Tree, init: Callable[[Array], Tree]) -> None:
+    """Only Python's numbers, which JAX types weakly, may take another dtype."""
+    pairs = list(zip(jax.tree.leaves_with_path(old), jax.tree.leaves(new), strict=True))
+    if all(before.dtype == after.dtype for (_, before), after in pairs):
+        return
+    firsts = jax.tree.leaves(jax.eval_shape(init, jax.ShapeDtypeStruct((2,), np.uint32)))
+    for ((path, before), after), first in zip(pairs, firsts, strict=True):
+        if before.dtype == after.dtype:
+            continue
+        are_numbers = not (is_key(before) or is_key(after))
+        if not (are_numbers and (first.weak_type or _is_absorbed(after, before.dtype))):
+            raise ValueError(
+                f"step must keep the dtypes that init gave, but state{jax.tree_util.keystr(path)} "
+                f"went from {before.dtype} to {after.dtype}. Convert one of them with astype."
+            )
+
+
+def _is_absorbed(value: Array, dtype: Any) -> bool:
+    return jax.typeof(value).weak_type and jnp.result_type(value, dtype) == dtype

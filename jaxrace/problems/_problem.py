@@ -259,7 +259,8 @@ class Problem:
         if params is not None:
             require_function("params", params, "state")
         ways = {"loss": "lower"} if better is None else better
-        if not (isinstance(ways, Mapping) and ways and {*ways.values()} <= {"lower", "higher"}):
+        pairs = tuple(ways.items()) if isinstance(ways, Mapping) else ()
+        if not (pairs and all(isinstance(k, str) and v in ("lower", "higher") for k, v in pairs)):
             raise ValueError(
                 f'better must be a dict such as {{"reward": "higher", "cost": "lower"}}, '
                 f"not {better!r}."
@@ -267,7 +268,7 @@ class Problem:
         return cls(
             objective=_no_loss,
             own_step=OwnStep(init, step, score, params),
-            better=tuple(ways.items()),  # type: ignore[arg-type]
+            better=pairs,  # type: ignore[arg-type]
             name=name or name_of(step),
         )
 
