@@ -1,7 +1,7 @@
 """The form of a pytree: its structure, shapes and dtypes, which a loop must keep."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -72,14 +72,20 @@ class _Static:
     value: Any
 
 
-def hide_objects(tree: Tree) -> Tree:
-    """`tree` with leaves that are not numbers, such as functions, made part of its structure."""
+def hide_objects(tree: Tree, integers: Container[int] = ()) -> Tree:
+    """`tree` with leaves that are not numbers, such as functions, made part of its structure.
 
-    def hide(leaf: Any) -> Any:
+    So are Python's integers, at the positions in `integers`.
+    """
+
+    def hide(position: int, leaf: Any) -> Any:
+        if isinstance(leaf, int) and position in integers:
+            return _Static(leaf)
         is_number = isinstance(leaf, int | float | complex | np.ndarray | np.generic | jax.Array)
         return leaf if is_number else _Static(leaf)
 
-    return jax.tree.map(hide, tree)
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [hide(*each) for each in enumerate(leaves)])
 
 
 def reveal_objects(tree: Tree) -> Tree:

@@ -1,5 +1,6 @@
 """A user's own `init`, `step` and `score` as an Algorithm."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,9 +11,21 @@ import numpy as np
 from jaxrace import _random
 from jaxrace._algorithm import Algorithm, Array, Better, Info, Inputs
 from jaxrace._arguments import suggestion
-from jaxrace._forms import Tree, form, hide_objects, in_same_form, is_key, reveal_objects, widened
+from jaxrace._forms import (
+    Tree,
+    Unsettled,
+    form,
+    hide_objects,
+    in_same_form,
+    is_key,
+    reveal_objects,
+    widened,
+)
 from jaxrace.problems import Problem
 from jaxrace.problems._calls import real_scalar
+from jaxrace.problems._problem import OwnStep
+
+_SEED = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 def from_step(problem: Problem, entry: Any, state_like: Tree | None = None) -> Algorithm:
@@ -21,13 +34,19 @@ def from_step(problem: Problem, entry: Any, state_like: Tree | None = None) -> A
     own = problem.own_step
 
     def as_given(seed: Array) -> Tree:
-        return _as_arrays(own.init(entry, _random.stream(seed, _random.Stream.START)))
+        return _as_arrays(own.init(entry, _random.stream(seed, _random.Stream.START)), state_like)
 
     def init(seed: Array) -> Tree:
         return widened(as_given(seed), state_like)
 
     def step(state: Tree, inputs: Inputs) -> tuple[Tree, Info]:
-        moved = _as_arrays(own.step(entry, reveal_objects(state), _random.as_jax_key(inputs.key)))
+        try:
+            given = own.step(entry, reveal_objects(state), _random.as_jax_key(inputs.key))
+        except Exception:
+            if state_like is None and (plainer := _with_plain_integers(own, entry)) is not None:
+                raise Unsettled(plainer) from None
+            raise
+        moved = _as_arrays(given, state_like)
         _refuse_another_form(moved, state)
         _refuse_other_dtypes(moved, state, as_given)
         return in_same_form(moved, state), Info()
@@ -63,8 +82,29 @@ def directions(problem: Problem, names: list[str]) -> tuple[tuple[str, Better], 
     return tuple({**better, **others, **better}.items())  # type: ignore[arg-type]
 
 
-def _as_arrays(tree: Tree) -> Tree:
-    return jax.tree.map(jnp.asarray, hide_objects(tree))
+def _as_arrays(tree: Tree, state_like: Tree = None) -> Tree:
+    """Its numbers as arrays, but for the integers that are plain in `state_like` too."""
+    likes = jax.tree.leaves(reveal_objects(state_like))
+    plain = {position for position, x in enumerate(likes) if isinstance(x, int)}
+    return jax.tree.map(jnp.asarray, hide_objects(tree, plain))
+
+
+def _with_plain_integers(own: OwnStep, entry: Any) -> Tree | None:
+    """The state's form, if it has Python integers that a step leaves alone, and they stay plain.
+
+    Equinox's states hold sizes so, and break if those become arrays.
+    """
+
+    def probe(seed: Array) -> Tree | None:
+        first = own.init(entry, key := _random.as_jax_key(seed))
+        moved = own.step(entry, reveal_objects(_as_arrays(first, first)), key)
+        pairs = enumerate(zip(jax.tree.leaves(first), jax.tree.leaves(moved), strict=True))
+        plain = {i for i, (a, b) in pairs if isinstance(a, int) and isinstance(b, int) and a == b}
+        return _as_arrays(hide_objects(first, plain)) if plain else None
+
+    with contextlib.suppress(Exception):  # The caller has the error that matters.
+        return jax.eval_shape(probe, _SEED)
+    return None
 
 
 def _refuse_another_form(new: Tree, old: Tree) -> None:
@@ -86,7 +126,7 @@ def _refuse_other_dtypes(new: Tree, old: Tree, init: Callable[[Array], Tree]) ->
     pairs = list(zip(jax.tree.leaves_with_path(old), jax.tree.leaves(new), strict=True))
     if all(before.dtype == after.dtype for (_, before), after in pairs):
         return
-    firsts = jax.tree.leaves(jax.eval_shape(init, jax.ShapeDtypeStruct((2,), np.uint32)))
+    firsts = jax.tree.leaves(jax.eval_shape(init, _SEED))
     for ((path, before), after), first in zip(pairs, firsts, strict=True):
         if before.dtype == after.dtype:
             continue
