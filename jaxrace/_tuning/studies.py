@@ -278,7 +278,8 @@ class Suite(Summarised, Mapping[str, Comparison]):
         """
         parts = [each.scores(metric) for each in self.values()]
         if len({part.attrs["better"] for part in parts}) > 1:
-            raise ValueError(f"The problems disagree on which way {parts[0].name!r} is better.")
+            ways = dict.fromkeys(f"a {part.attrs['better']} {part.name!r}" for part in parts)
+            raise ValueError(f"The problems disagree on which way is better: {' and '.join(ways)}.")
         attrs = {
             "better": parts[0].attrs["better"],
             "deterministic": int(all(part.attrs["deterministic"] for part in parts)),

@@ -41,14 +41,16 @@ class TuningPlots:
         title = f"{subject(self._data)}\nexpected score of the best trial so far"
         return canvas.finish(drawn, remarks, title=title, xlabel="trials", ylabel=self._metric)
 
-    def trials(self, argument: str = "learning_rate", *, ax: Axes | None = None) -> Axes:
+    def trials(self, argument: str | None = None, *, ax: Axes | None = None) -> Axes:
         """Every trial's score against one argument, with each entry's winner enlarged.
 
         Scores are on the seeds that all trials met. One that ended worse than it began is a cross
-        along the edge.
+        along the edge. The argument is by default `learning_rate`, or else the first swept number.
         """
         data, swept = self._data, schema.swept_arguments(self._data)
         numeric = [n for names in swept.values() for n in names if data[n].dtype.kind == "f"]
+        if argument is None:
+            argument = numeric[0] if numeric and "learning_rate" not in numeric else "learning_rate"
         if argument not in numeric:
             raise lookup.unknown("swept number", argument, list(dict.fromkeys(numeric)))
         _, _, costs, starts = _sensitivity.shared_costs(data, None, None)

@@ -328,6 +328,28 @@ def test_a_state_may_hold_keys_counts_none_and_functions(path):
     assert (final["key"], final["count"], final["no"]) == (state["key"], 3, None)
 
 
+def test_a_state_may_hold_a_size_beside_a_count():
+    def step(entry, state, key):
+        total = state["sum"] + entry["rate"] * jnp.arange(state["size"]).sum() * state["count"]
+        return {**state, "sum": total, "count": state["count"] + 1}
+
+    problem = Problem.from_step(
+        lambda entry, key: {"size": 4, "count": 0, "sum": 0}, step, lambda s, key: s["sum"]
+    )
+    wanted = np.outer(RATES, [0, 0, 6, 18])
+    trunk = race(problem, SHRINK, steps=2, keep="state")
+    close(race(problem, SHRINK, steps=3, resume=trunk).data["loss"][:, 0], wanted)
+    close(jaxrace.run(problem, {"rate": 0.1}, jax.random.key(0), steps=3).loss, wanted[0])
+
+
+def test_a_python_branch_on_a_count_is_refused_and_not_frozen():
+    problem = Problem.from_step(
+        lambda entry, key: (0, 5), lambda e, s, key: (s[0] + 1, 6 if s[0] else 5), lambda s, k: s[1]
+    )
+    with pytest.raises(jax.errors.TracerBoolConversionError):
+        race(problem, SHRINK, steps=3)
+
+
 def test_a_step_may_reset_a_leaf_to_a_python_number():
     problem = Problem.from_step(lambda e, key: np.float16(2.5), lambda e, x, key: 1, square)
     close(race(problem, SHRINK, steps=1).data["loss"][0, 0], [6.25, 1])
@@ -389,7 +411,7 @@ def test_compare_prefers_the_higher_reward(cut_short, tmp_path):
         assert each.best("fast") == {"rate": 0.5}
         assert "reward" in repr(each)
     assert study.plot.leaderboard().get_xlabel() == "reward (higher is better)"
-    assert study.plot.trials("rate").get_ylabel() == "reward"
+    assert study.plot.trials().get_xlabel() == "rate"
     assert study.plot.tuning_curves().get_ylabel() == "reward"
     plt.close("all")
 
@@ -400,7 +422,8 @@ def test_a_suite_may_mix_directions():
     close(suite["bowl"].leaderboard()["loss"], squares([0.5, 0.1], [3])[:, 0])
     close(suite["game"].leaderboard()["reward"], -squares([0.5, 0.1], [3])[:, 0])
     assert list(suite.leaderboard().index.get_level_values("entry")) == ["fast", "slow"] * 2
-    assert "fast" in repr(suite)
+    with pytest.raises(ValueError, match="a lower 'loss' and a higher 'reward'"):
+        suite.scores()
 
 
 def test_pictures_draw_the_ranking_score_and_the_path(played):
