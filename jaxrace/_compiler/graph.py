@@ -204,7 +204,13 @@ def _only(graph: Graph, groups: tuple[str, ...], effects: bool) -> Graph:
 
 
 def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, Jaxpr | ClosedJaxpr)
+    """Whether it is a jaxpr that can run by itself. lineax holds some whose constants lie apart."""
+    if not isinstance(value, Jaxpr | ClosedJaxpr):
+        return False
+    constants, names = getattr(value, "consts", ()), getattr(value, "jaxpr", value).constvars
+    return len(constants) == len(names) and not any(
+        isinstance(x, jax.core.Tracer) for x in constants
+    )
 
 
 def jaxprs_in(value: Any) -> list[Any]:

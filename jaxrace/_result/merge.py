@@ -123,8 +123,13 @@ class _Sources:
             int(np.argmax(placement.seeds == seed)),
         )
 
-    def unflatten(self, problem: int, vector: np.ndarray) -> Any:
-        return self._live.unflatten(problem, vector)
+    def unflatten(self, problem: int, config: int, vector: np.ndarray) -> Any:
+        for source, placement in zip(self._sources, self._placements, strict=True):
+            if source is not None and config in placement.configs:
+                return source.unflatten(
+                    problem, int(np.argmax(placement.configs == config)), vector
+                )
+        return self._live.unflatten(problem, 0, vector)  # Only a loaded result has that entry.
 
     def landscape(self, problem: int, frame: Frame) -> Landscape | None:
         return self._live.landscape(problem, frame)

@@ -35,7 +35,7 @@ class Source(Protocol):
     def final_params(self, problem: int, config: int, seed: int) -> Any:
         """Run one run again, and return the user's pytree."""
 
-    def unflatten(self, problem: int, vector: np.ndarray) -> Any:
+    def unflatten(self, problem: int, config: int, vector: np.ndarray) -> Any:
         """Kept coordinates as the user's pytree."""
 
     def landscape(self, problem: int, frame: Frame) -> Landscape | None:
@@ -184,7 +184,7 @@ class Result(Summarised):
         if self._source is not None:
             if kept is None:
                 return self._source.final_params(at_problem, at_config, at_seed)
-            return self._source.unflatten(at_problem, kept.values.copy())
+            return self._source.unflatten(at_problem, at_config, kept.values.copy())
         if kept is None:
             raise ValueError(
                 "This result kept no parameters, and has no problem to run again. "

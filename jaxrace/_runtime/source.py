@@ -43,7 +43,7 @@ class Source:
 
     def final_params(self, problem: int, config: int, seed: int) -> Tree:
         run = [self._in_race(axis, at) for axis, at in enumerate((problem, config, seed))]
-        group = next(x for x in self._on(problem) if run[1] in x.configs)
+        group = self._group(problem, config)
         if not jax.tree.leaves(group.params):
             raise ValueError(
                 "Nothing says which part of the state is the parameters. Give params= to "
@@ -53,8 +53,8 @@ class Source:
             group, self._execution.final_params(run[0], run[1], run[2], self._trunk)
         )
 
-    def unflatten(self, problem: int, vector: np.ndarray) -> Tree:
-        group = self._on(problem)[0]
+    def unflatten(self, problem: int, config: int, vector: np.ndarray) -> Tree:
+        group = self._group(problem, config)
         sizes = [like.size for like in plain_likes(group.params)]
         return self._as_tree(group, np.split(vector, np.cumsum(sizes)[:-1]))
 
@@ -82,6 +82,9 @@ class Source:
 
     def _on(self, problem: int) -> list[Group]:
         return [x for x in self._groups if self._in_race(0, problem) in x.problems.positions]
+
+    def _group(self, problem: int, config: int) -> Group:
+        return next(x for x in self._on(problem) if self._in_race(1, config) in x.configs)
 
     def _as_tree(self, group: Group, leaves: Sequence[np.ndarray]) -> Tree:
         arrays = [

@@ -260,7 +260,6 @@ def test_entries_may_have_parameters_of_different_shapes():
     close(result.final_params(config={"width": 3}), [0.25] * 3)
 
 
-@pytest.mark.xfail(strict=True, reason="Source.unflatten uses the tree of the first entry")
 def test_kept_parameters_come_back_in_their_own_entrys_tree():
     problem = Problem.from_step(
         lambda kind, key: kind([1.0, 2.0]), lambda e, s, key: s, lambda s, key: s[0], params=whole
@@ -512,3 +511,22 @@ def test_bad_arguments_are_refused_at_once(wrong, message):
 def test_it_has_no_loss_to_evaluate():
     with pytest.raises(TypeError, match="from_step"):
         bowl().loss(START)
+
+
+def test_a_lineax_operator_that_closes_over_the_parameters():
+    import lineax
+
+    def f(p):
+        operator = lineax.FunctionLinearOperator(
+            lambda v: v * p, jax.ShapeDtypeStruct((2,), p.dtype)
+        )
+        return lineax.linear_solve(operator, jnp.ones(2)).value.sum()
+
+    for scale in (1.0, 3.0):  # The second must not meet the first one's program.
+        problem = Problem.from_function(lambda p, s=scale: f(s * p), (1.0, 2.0))
+        result, p = (
+            race(problem, sweep(optax.sgd, learning_rate=[0.1, 0.2]), steps=1),
+            np.array([1.0, 2]),
+        )
+        expected = [(1 / (scale * (p + rate / (scale * p**2)))).sum() for rate in (0.1, 0.2)]
+        np.testing.assert_allclose(result.data["loss"][:, 0, -1], expected, rtol=1e-5)

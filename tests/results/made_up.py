@@ -67,7 +67,7 @@ class Source:
     def final_params(self, problem, config, seed):
         return ("run again", problem, config, seed)
 
-    def unflatten(self, problem, vector):
+    def unflatten(self, problem, config, vector):
         return {"kept": vector}
 
     def landscape(self, problem, frame=None):
