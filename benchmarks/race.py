@@ -102,7 +102,8 @@ def cold(name):
 
 
 def first_call(name, side, unroll):
-    importlib.import_module("jaxrace._result.result")  # A race loads it, and xarray, as it ends.
+    for module in ("_race", "_result.result", "_result.outputs", "_result.comparable"):
+        importlib.import_module(f"jaxrace.{module}")  # A race loads these as it goes.
     jax.numpy.zeros(3).block_until_ready()
     print(seconds(getattr(ROWS[name][0](unroll=int(unroll)), side)))
 

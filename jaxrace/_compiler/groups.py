@@ -266,8 +266,9 @@ def _trace_problem(selection: Selection, first: int, afresh: Afresh) -> ProblemG
         return {"results": results, "loss": results[0], "gradient": results[1]}
 
     def score(arguments: Any, operands: Any) -> dict[str, Tree]:
-        scores = objective(arguments).score(*operands)
-        return {"results": scores, "loss": scores["loss"]}
+        scores = (own := objective(arguments)).score(*operands)
+        ordered = [scores[name] for name, _ in own.scores]
+        return {"results": scores, "scores": ordered, "loss": scores["loss"]}
 
     def add_noise(arguments: Any, gradient: Any, noise: Any) -> dict[str, Tree]:
         return {"gradient": objective(arguments).with_noise(gradient, noise)}

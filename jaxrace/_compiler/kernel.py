@@ -47,20 +47,20 @@ def graphs(program: Program) -> tuple[tuple[Graph, Graph], ...]:
 
 def _part_graphs(program: Program) -> tuple[Graph, Graph] | None:
     def step(fixed: Constants, rows: Rows, run: RunState, noise: Any) -> dict[str, Any]:
-        return {"run": Tile(program, fixed, [rows]).advance([run], Draws([], [], noise))}
+        return {"run": Tile(program, fixed, [rows]).advance(run, Draws([], [], noise))}
 
     def record(fixed: Constants, rows: Rows, run: RunState) -> dict[str, Any]:
-        statuses, records = Tile(program, fixed, [rows]).observe([run], [])
-        return {"status": statuses, "records": records}
+        status, records = Tile(program, fixed, [rows]).observe(run, [])
+        return {"status": status, "records": records}
 
     def constants(roles: Roles[Graph]) -> Roles[Any]:
         return Roles(*(graph.likes(graph.inputs["constants"]) for graph in roles))
 
     (part,) = program.parts
-    graph, run = part.graphs.step, part.run_like(program.block)
+    graph, run = part.graphs.step, program.run_like()
     if sum(leaf.size for leaf in jax.tree.leaves(run)) > _MOST_CARRIED:
         return None
-    target = None if part.rules.aimed is None else jax.ShapeDtypeStruct((), np.float32)
+    target = None if program.rules.aimed is None else jax.ShapeDtypeStruct((), np.float32)
     everything = Constants(
         program.shared and constants(program.shared), [constants(part.graphs)], target
     )
@@ -68,7 +68,7 @@ def _part_graphs(program: Program) -> tuple[Graph, Graph] | None:
     given = {"fixed": everything.without_init(), "rows": rows, "run": run}
     noise = graph.likes(graph.inputs["noise"], 1)
 
-    is_same = jax.tree.leaves(part.map(lambda _: False, lambda _: True, run))
+    is_same = [*part.same, True, *(False for _ in jax.tree.leaves(run.status))]
     found = []
     for (graph, closed_over), _ in (trace(step, **given, noise=noise), trace(record, **given)):
         same = frozenset(x for x, so in zip(graph.inputs["run"], is_same, strict=True) if so)

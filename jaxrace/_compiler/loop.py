@@ -10,13 +10,11 @@ import numpy as np
 from jax import lax
 
 from jaxrace import _random
-from jaxrace._algorithm import NEVER, Array, RunState, first_status, or_worst
+from jaxrace._algorithm import NEVER, Array, RunState, Status, first_status, or_worst
 from jaxrace._compiler import compat
 from jaxrace._compiler.lanes import to_arrays
 from jaxrace._compiler.program import Constants, Draws, Program, Records, Rows, Slice, noise_order
 from jaxrace._compiler.tile import Tile
-
-Runs = list[RunState]  # one for each part
 
 
 def draw(spec: tuple[_random.Needs, int], seeds: Array, first: Array) -> Draws:
@@ -33,29 +31,28 @@ def draw(spec: tuple[_random.Needs, int], seeds: Array, first: Array) -> Draws:
 
 def begin(
     program: Program, constants: Constants, rows: list[Rows], seeds: Array, real: Array
-) -> Runs:
+) -> RunState:
     """The runs at step 0. Those that only pad the block start out as diverged."""
-    diverged = jnp.where(real, NEVER, np.int32(0))
-    statuses = [first_status(part.rules, diverged[i]) for i, part in enumerate(program.parts)]
-    return Tile(program.as_arrays(), constants, rows).begin(seeds, statuses)
+    status = first_status(program.rules, jnp.where(real, NEVER, np.int32(0)))
+    return Tile(program.as_arrays(), constants, rows).begin(seeds, status)
 
 
 def params(
-    program: Program, constants: Constants, rows: list[Rows], runs: Runs
+    program: Program, constants: Constants, rows: list[Rows], run: RunState
 ) -> list[list[Array]]:
-    return Tile(program.as_arrays(), constants, rows).params(runs)
+    return Tile(program.as_arrays(), constants, rows).algorithm(run.status).params(run.state)
 
 
 def squared_gradients(
-    program: Program, constants: Constants, rows: list[Rows], runs: Runs, drawn: Draws
-) -> list[Array]:
+    program: Program, constants: Constants, rows: list[Rows], run: RunState, drawn: Draws
+) -> Array:
     """The sum of each run's squared gradient, on the first step's draws."""
     first = jax.tree.map(lambda x: x[0], drawn._replace(noise=[]))
-    gradients = Tile(program.as_arrays(), constants, rows).gradients(runs, first)
-    return [sum(jnp.sum(abs(x) ** 2, range(2, x.ndim)) for x in own) for own in gradients]
+    gradient = Tile(program.as_arrays(), constants, rows).gradient(run, first)
+    return sum(jnp.sum(abs(x) ** 2, range(3, x.ndim)) for x in gradient)
 
 
-def advance(program: Program, *inputs: Any) -> tuple[Runs, list[Records], Any]:
+def advance(program: Program, *inputs: Any) -> tuple[RunState, Records, Any]:
     """Take every run in the block through one slice of time. Ignore the third result.
 
     Args:
@@ -67,28 +64,25 @@ def advance(program: Program, *inputs: Any) -> tuple[Runs, list[Records], Any]:
     return *advanced, used
 
 
-def _advance(program: Program, *inputs: Any) -> tuple[Runs, list[Records]]:
+def _advance(program: Program, *inputs: Any) -> tuple[RunState, Records]:
     through_time, time = in_tiles, inputs[-1]
     if program.kernel:
         from jaxrace._compiler.mosaic import advance as through_time
-    runs, records = through_time(program, *inputs)
-    masked = []
-    for part, run, (scores, path) in zip(program.parts, runs, records, strict=True):
-        alive = time.stops < run.status.diverged[..., None]
-        pairs = zip(scores, part.rules.scores, strict=True)
-        masked.append(Records([or_worst(x, alive, better) for x, (_, better) in pairs], path))
-    return runs, masked
+    run, (scores, path) = through_time(program, *inputs)
+    alive = time.stops < run.status.diverged[..., None]
+    pairs = zip(scores, program.rules.scores, strict=True)
+    return run, Records([or_worst(x, alive, better) for x, (_, better) in pairs], path)
 
 
 def in_tiles(
     program: Program,
     constants: Constants,
     rows: list[Rows],
-    runs: Runs,
+    run: RunState,
     seeds: list[Array],
     drawn: Draws,
     time: Slice,
-) -> tuple[Runs, list[Records]]:
+) -> tuple[RunState, Records]:
     """Cut the block into tiles that fit the cache, and take each through the slice of time.
 
     Args:
@@ -109,43 +103,39 @@ def in_tiles(
     def cut_rows(x: jax.Array) -> jax.Array:
         return jnp.repeat(x.reshape(down, tile.rows, *x.shape[1:]), across, axis=0)
 
-    def one(own: tuple[list[Rows], Runs, Array]) -> tuple[Runs, list[Records]]:
-        return _through_time(
-            program, Tile(program, constants, own[0]), *own[1:], seeds, drawn, time
-        )
+    def one(own: tuple[list[Rows], Any, Status, Array]) -> tuple[Any, Status, Records]:
+        tile, start = Tile(program, constants, own[0]), RunState(own[1], time.first, own[2])
+        end, records = _through_time(program, tile, start, own[3], seeds, drawn, time)
+        return end.state, end.status, records
 
     tiles = (
         jax.tree.map(cut_rows, rows),
-        [
-            p.map(cut, lambda x: lax.broadcast(x, (count,)), x)
-            for p, x in zip(program.parts, runs, strict=True)
-        ],
+        program.map(cut, lambda x: lax.broadcast(x, (count,)), run.state),
+        jax.tree.map(jax.vmap(cut, out_axes=1), run.status),
         np.tile(np.arange(0, block.seeds, tile.seeds, dtype=np.int32), down),
     )
     if count > 1:
-        runs, records = lax.map(one, tiles)
+        states, status, records = lax.map(one, tiles)
     else:
         alone = one(jax.tree.map(lambda x: lax.index_in_dim(x, 0, keepdims=False), tiles))
-        runs, records = jax.tree.map(lambda x: lax.expand_dims(x, [0]), alone)
+        states, status, records = jax.tree.map(lambda x: lax.expand_dims(x, [0]), alone)
 
-    def joined(part: Any, run: RunState) -> RunState:
-        # A tile whose runs have all diverged stops counting steps, so ask one that has not.
-        live = run.status.alive.any(axis=(1, 2)).argmax() if count > 1 else 0
-        return part.map(join, lambda x: x[live], run)
-
-    by_run = jax.tree.map(lambda x: join(jnp.moveaxis(x, 1, 3)), records)
-    return list(map(joined, program.parts, runs)), by_run
+    # A tile whose runs have all diverged stops counting steps, so ask one that has not.
+    live = status.alive.any(axis=(1, 2, 3)).argmax() if count > 1 else 0
+    states, join_parts = program.map(join, lambda x: x[live], states), jax.vmap(join, 1)
+    records = jax.tree.map(lambda x: join_parts(jnp.moveaxis(x, 1, 4)), records)
+    return RunState(states, time.stops[-1], jax.tree.map(join_parts, status)), records
 
 
 def _through_time(
     program: Program,
     tile: Tile,
-    runs: Runs,
+    run: RunState,
     first_seed: Array,
     seeds: Any,
     drawn: Draws,
     time: Slice,
-) -> tuple[Runs, list[Records]]:
+) -> tuple[RunState, Records]:
     """One scan over segments of time, each of which ends in a record."""
     width = program.tile.seeds
     seeds = [lax.dynamic_slice_in_dim(x, first_seed, width) for x in seeds]
@@ -162,46 +152,34 @@ def _through_time(
         noise = [pick(x, order) for x in drawn.noise]
         return Draws(list(map(pick, drawn.key)), list(map(pick, drawn.batch)), noise)
 
-    def step(index: Array, ahead: tuple[Runs, Draws]) -> tuple[Runs, Draws]:
+    def step(index: Array, ahead: tuple[RunState, Draws]) -> tuple[RunState, Draws]:
         # Draws are fetched a step ahead, which keeps their large buffer out of the arithmetic.
         # XLA would otherwise take that for heavy work, and break up the loop to share it out.
-        return tile.advance(at(index, ahead[0]), ahead[1]), drawn_at(index + 1)
+        moved = tile.advance(ahead[0]._replace(step=index), ahead[1])
+        return moved._replace(step=None), drawn_at(index + 1)  # The loop counts already.
 
-    def at(index: Array, runs: Runs) -> Runs:
-        return [run._replace(step=index) for run in runs]
-
-    def segment(
-        progress: tuple[Runs, Array], end: tuple[Array, Array]
-    ) -> tuple[Any, list[Records]]:
-        (runs, now), (stop, recorded) = progress, end
-        alive = functools.reduce(jnp.logical_or, (run.status.alive.any() for run in runs))
-        runs, _ = _loop(program, now, jnp.where(alive, stop, now), step, (runs, drawn_at(now)))
-        runs, before = at(stop, runs), [run.status for run in runs]
+    def segment(run: RunState, end: tuple[Array, Array]) -> tuple[RunState, Records]:
+        (stop, recorded), now, alive = end, run.step, run.status.alive.any()
+        first = run._replace(step=None), drawn_at(now)
+        run = _loop(program, now, jnp.where(alive, stop, now), step, first)[0]._replace(step=stop)
+        observe = functools.partial(tile.observe, run, seeds)
         if program.in_lanes:  # Scoring costs less here than a branch would.
-            statuses, records = tile.observe(runs, seeds)
-            statuses = jax.tree.map(functools.partial(jnp.where, recorded), statuses, before)
+            status, records = observe()
+            status = jax.tree.map(functools.partial(jnp.where, recorded), status, run.status)
         else:
-            observe = functools.partial(tile.observe, runs, seeds)
-            statuses, records = lax.cond(
-                recorded & alive, observe, lambda: (before, _blank(program))
+            status, records = lax.cond(
+                recorded & alive, observe, lambda: (run.status, _blank(program))
             )
-        return (
-            [x._replace(status=new) for x, new in zip(runs, statuses, strict=True)],
-            stop,
-        ), records
+        return run._replace(status=status), records
 
-    (runs, _), records = lax.scan(
-        segment, (tile.enter(runs), time.first), (time.stops, time.recorded)
-    )
-    return to_arrays(runs), records
+    run, records = lax.scan(segment, tile.enter(run), (time.stops, time.recorded))
+    return to_arrays(run), records
 
 
-def _blank(program: Program) -> list[Records]:
-    def zeros(graph: Any, group: str) -> list[jax.Array]:
-        return list(map(jnp.zeros_like, graph.likes(graph.outputs[group], *program.tile.axes)))
-
-    graphs = (part.graphs.score for part in program.parts)
-    return [Records(zeros(x, "scores"), zeros(x, "params") * program.keeps_path) for x in graphs]
+def _blank(program: Program) -> Records:
+    graph, axes = program.parts[0].graphs.score, (len(program.parts), *program.tile.axes)
+    groups = graph.outputs["scores"], graph.outputs["params"] * program.keeps_path
+    return Records(*(list(map(jnp.zeros_like, graph.likes(names, *axes))) for names in groups))
 
 
 def _loop(program: Program, first: Array, stop: Array, step: Callable[..., Any], carry: Any) -> Any:

@@ -20,8 +20,17 @@ from jaxrace._algorithm import RunState
 from jaxrace._compiler import kernel_math
 from jaxrace._compiler.graph import Graph
 from jaxrace._compiler.kernel import WARPGROUP
-from jaxrace._compiler.program import Constants, Draws, Program, Records, Rows, Slice, noise_order
-from jaxrace._compiler.tile import Varies
+from jaxrace._compiler.program import (
+    Constants,
+    Draws,
+    Program,
+    Records,
+    Rows,
+    Slice,
+    noise_order,
+    of_part,
+)
+from jaxrace._compiler.tile import Varies, stack
 
 RUN, ROW, SEED, SAME = Varies.BY_RUN, Varies.BY_ROW, Varies.BY_SEED, Varies.NOT
 # With this many runs the card is full, and four a thread hide each other's latency.
@@ -91,15 +100,14 @@ def advance(
     program: Program,
     constants: Constants,
     rows: list[Rows],
-    runs: list[RunState],
+    run: RunState,
     seeds: list[Any],
     drawn: Draws,
     time: Slice,
-) -> tuple[list[RunState], list[Records]]:
+) -> tuple[RunState, Records]:
     layout, segments = _Layout(program), len(time.stops)
-    parts = [
-        _Part(program, i, layout, constants, rows[i], run, drawn) for i, run in enumerate(runs)
-    ]
+    runs = [RunState(x, run.step, of_part(run.status, i)) for i, x in enumerate(run.state)]
+    parts = [_Part(program, i, layout, constants, rows[i], x, drawn) for i, x in enumerate(runs)]
     clock = [time.first[None], time.stops, time.recorded.astype(np.int32)]
     inputs, structure = jax.tree.flatten((clock, [part.inputs for part in parts]))
     outputs, out_structure = jax.tree.flatten([part.outputs_like(segments) for part in parts])
@@ -108,8 +116,8 @@ def advance(
         clock_refs, part_refs = jax.tree.unflatten(structure, refs[: len(inputs)])
         out_refs = jax.tree.unflatten(out_structure, refs[len(inputs) :])
         for i, part in enumerate(parts):
-            run = functools.partial(part.run, clock_refs, part_refs[i], *out_refs[i])
-            pl.when(lax.axis_index("part") == i)(run)
+            work = functools.partial(part.run, clock_refs, part_refs[i], *out_refs[i])
+            pl.when(lax.axis_index("part") == i)(work)
 
     # The axis that can be longest comes last, where CUDA allows the most blocks.
     grid = {"part": len(parts), "outer": layout.outer, "chunk": layout.chunks}
@@ -118,7 +126,8 @@ def advance(
     )
     results = jax.tree.unflatten(out_structure, launch(*inputs))
     pairs = [part.results(*own) for part, own in zip(parts, results, strict=True)]
-    return [run for run, _ in pairs], [records for _, records in pairs]
+    status, records = stack([(end.status, own) for end, own in pairs])
+    return RunState([end.state for end, _ in pairs], time.stops[-1], status), records
 
 
 class _Part:
@@ -136,7 +145,8 @@ class _Part:
     ) -> None:
         part, numbers = program.parts[index], program.needs.noise
         self._layout, self._run, (self._step, self._record) = layout, run, program.kernel[index]
-        self._varies = jax.tree.leaves(part.map(lambda _: RUN, lambda _: SAME, run))
+        self._varies = [*part.map(lambda _: RUN, lambda _: SAME, run.state), SAME]
+        self._varies += [RUN for _ in jax.tree.leaves(run.status)]
 
         fixed = constants._replace(parts=[constants.parts[index]]).without_init()
         unstore = np.argsort(noise_order(numbers, program.block.seeds))

@@ -1,7 +1,8 @@
 """What a compiled program is made of, and the arrays that pass in and out of it.
 
 A program takes a block of runs through a slice of time. The block has a part for each group, and
-each part has the same number of rows and seeds. So arrays by run have the axes (row, seed, ...).
+each part has the same number of rows and seeds. All its runs are one RunState: the state is a list
+with each part's leaves, which have the axes (row, seed, ...), and the status is (part, row, seed).
 """
 
 from collections.abc import Callable
@@ -38,20 +39,16 @@ class Part(NamedTuple):
     """One group's algorithm. The state is a list of leaves."""
 
     graphs: Roles[Graph]
-    rules: Rules
     same: tuple[bool, ...]  # the leaves that all runs have in common, which lack their axes
 
-    def run_like(self, shape: Shape) -> RunState:
-        init, count = self.graphs.init, jax.ShapeDtypeStruct(shape.axes, np.int32)
+    def state_like(self, shape: Shape) -> list[Any]:
+        init = self.graphs.init
         pairs = zip(init.outputs["state"], self.same, strict=True)
-        state = [init.likes([name], *(() if same else shape.axes))[0] for name, same in pairs]
-        status = jax.tree.map(lambda _: count, first_status(self.rules))
-        return RunState(state, jax.ShapeDtypeStruct((), np.int32), status)
+        return [init.likes([name], *(() if same else shape.axes))[0] for name, same in pairs]
 
-    def map(self, by_run: Callable[..., Any], same: Callable[..., Any], run: RunState) -> RunState:
+    def map(self, by_run: Callable[..., Any], same: Callable[..., Any], state: Any) -> list[Any]:
         """Apply one function to the leaves that differ between runs, and one to the others."""
-        state = [(same if so else by_run)(x) for x, so in zip(run.state, self.same, strict=True)]
-        return RunState(state, same(run.step), jax.tree.map(by_run, run.status))
+        return [(same if so else by_run)(x) for x, so in zip(state, self.same, strict=True)]
 
 
 class Program(NamedTuple):
@@ -59,6 +56,7 @@ class Program(NamedTuple):
 
     shared: Roles[Graph] | None  # run once for all parts, so that a model compiles once
     parts: tuple[Part, ...]
+    rules: Rules
     needs: Needs
     block: Shape  # the runs of one call
     tile: Shape  # those that step together; the block's tiles take turns
@@ -82,6 +80,15 @@ class Program(NamedTuple):
     @property
     def scores_with_seed(self) -> bool:
         return any(part.graphs.score.uses("seed") for part in self.parts)
+
+    def run_like(self) -> RunState:
+        count = jax.ShapeDtypeStruct((len(self.parts), *self.block.axes), np.int32)
+        status = jax.tree.map(lambda _: count, first_status(self.rules))
+        states = [part.state_like(self.block) for part in self.parts]
+        return RunState(states, jax.ShapeDtypeStruct((), np.int32), status)
+
+    def map(self, by_run: Callable[..., Any], same: Callable[..., Any], states: Any) -> list[Any]:
+        return [part.map(by_run, same, own) for part, own in zip(self.parts, states, strict=True)]
 
     def as_arrays(self) -> "Program":
         """The same runs without lanes, and in one tile."""
@@ -128,10 +135,14 @@ class Draws(NamedTuple):
 
 
 class Records(NamedTuple):
-    """One part's records, with the axes (row, seed, segment, ...)."""
+    """What was recorded, with the axes (part, row, seed, segment, ...)."""
 
     scores: list[Array]
     params: list[Array]  # empty unless paths are kept
+
+
+def of_part(tree: Any, index: int) -> Any:
+    return jax.tree.map(lambda x: x[index], tree)
 
 
 def noise_order(numbers: int, seeds: int) -> tuple[int, int, int]:

@@ -1,4 +1,4 @@
-"""Batching: the graphs of one run, applied to a tile of runs as an Algorithm for each part."""
+"""Batching: the graphs of one run, applied to a tile of runs as one Algorithm."""
 
 import enum
 import functools
@@ -14,7 +14,7 @@ from jaxrace._algorithm import Algorithm, Array, Info, Inputs, RunState, Status
 from jaxrace._compiler import lanes
 from jaxrace._compiler.graph import Graph
 from jaxrace._compiler.hazards import hazards
-from jaxrace._compiler.program import Constants, Draws, Part, Program, Records, Rows
+from jaxrace._compiler.program import Constants, Draws, Program, Records, Rows
 
 Groups = dict[str, list[Any]]
 
@@ -43,7 +43,7 @@ _VARIES = {
 
 
 class Tile:
-    """Takes one RunState for each part through `begin`, `advance` and `observe`.
+    """Takes a tile's RunState through `begin`, `advance` and `observe`.
 
     Between those calls, states are in the form that the program computes in: see `enter`.
     """
@@ -53,96 +53,104 @@ class Tile:
         self._rows = [self._form(own, 1) for own in rows]
         self._constants = self._form(constants.without_init() if program.in_lanes else constants, 0)
 
-    def enter(self, runs: Sequence[RunState]) -> list[RunState]:
-        """With each state as lanes, if that is the form. `lanes.to_arrays` undoes it."""
-        return [
-            run._replace(
-                state=[
-                    self._form(x, 0 if same else 2)
-                    for x, same in zip(run.state, part.same, strict=True)
-                ]
-            )
-            for run, part in zip(runs, self._parts, strict=True)
-        ]
+    def enter(self, run: RunState) -> RunState:
+        """With the states as lanes, if that is the form. `lanes.to_arrays` undoes it."""
+        by_run, same = (functools.partial(self._form, rank=rank) for rank in (2, 0))
+        return run._replace(state=self._program.map(by_run, same, run.state))
 
-    def begin(self, seed: Array, statuses: Sequence[Status]) -> list[RunState]:
-        algorithms = self._algorithms("init", [RunState([], 0, x) for x in statuses], seed=[seed])
-        return [
-            _algorithm.begin(algorithm, part.rules, [seed], status)
-            for algorithm, part, status in zip(algorithms, self._parts, statuses, strict=True)
-        ]
+    def begin(self, seed: Array, status: Status) -> RunState:
+        return _algorithm.begin(self.algorithm(status), self._program.rules, [seed], status)
 
-    def advance(self, runs: Sequence[RunState], drawn: Draws) -> list[RunState]:
+    def advance(self, run: RunState, drawn: Draws) -> RunState:
         """One step, given its draws with the axes (seed, ...)."""
-        given = self._form(drawn, 1)._asdict()
-        return [
-            _algorithm.advance(algorithm, part.rules, run, Inputs(run.step, **given), self._target)
-            for algorithm, part, run in zip(
-                self._algorithms("step", runs, **given), self._parts, runs, strict=True
-            )
-        ]
+        algorithm, inputs = self.algorithm(run.status), Inputs(run.step, *self._form(drawn, 1))
+        return _algorithm.advance(algorithm, self._program.rules, run, inputs, self._target)
 
-    def observe(
-        self, runs: Sequence[RunState], seed: list[Array]
-    ) -> tuple[list[Status], list[Records]]:
-        statuses, records, seed = [], [], self._form(seed, 1)
-        for algorithm, part, run in zip(
-            self._algorithms("score", runs), self._parts, runs, strict=True
-        ):
-            run, scores = _algorithm.observe(algorithm, part.rules, run, seed, self._target)
-            params = algorithm.params(run.state) if self._program.keeps_path else []
-            statuses.append(run.status)
-            records.append(Records(list(scores.values()), lanes.to_arrays(params)))
-        return statuses, records
+    def observe(self, run: RunState, seed: list[Array]) -> tuple[Status, Records]:
+        algorithm, rules, seed = (
+            self.algorithm(run.status),
+            self._program.rules,
+            self._form(seed, 1),
+        )
+        run, scores = _algorithm.observe(algorithm, rules, run, seed, self._target)
+        params = stack(algorithm.params(run.state)) if self._program.keeps_path else []
+        return run.status, Records(list(scores.values()), lanes.to_arrays(params))
 
-    def params(self, runs: Sequence[RunState]) -> list[list[Array]]:
-        return [self._algorithm(i, x.status.alive, []).params(x.state) for i, x in enumerate(runs)]
+    def gradient(self, run: RunState, drawn: Draws) -> list[Array]:
+        return self._shared("step", "gradient", run.status, run.state, **drawn._asdict())
 
-    def gradients(self, runs: Sequence[RunState], drawn: Draws) -> list[list[Array]]:
-        return self._shared("step", "gradient", runs, **drawn._asdict())
+    def algorithm(self, status: Status) -> Algorithm:
+        """All parts as one algorithm, for runs with this status. Its `params` are by part."""
+        indices = range(len(self._parts))
 
-    def _algorithms(self, role: str, runs: Sequence[RunState], **drawn: Any) -> list[Algorithm]:
-        """Each part's algorithm, for one call of the function that has this role."""
-        results = self._shared(role, "results", runs, **drawn)
-        return [self._algorithm(i, run.status.alive, results[i]) for i, run in enumerate(runs)]
+        def shared(role: str, states: Any, **drawn: Any) -> list[Any]:
+            results = self._shared(role, "results", status, states, **drawn)
+            return [_slice(results, i) for i in indices]
 
-    def _algorithm(self, index: int, alive: Array, shared: list[Any]) -> Algorithm:
-        part, call = self._parts[index], functools.partial(self._call, index, shared=shared)
+        def call(role: str, output: str, states: Any, results: Any, **given: Any) -> list[Any]:
+            return [
+                self._call(i, role, [output], status, state=states[i], shared=results[i], **given)[
+                    output
+                ]
+                for i in indices
+            ]
 
         def init(seed: list[Any]) -> list[Any]:
-            return call("init", ["state"], alive, effects=True, seed=seed)["state"]
-
-        def step(state: list[Any], inputs: Inputs) -> tuple[list[Any], Info]:
-            given = {**inputs._asdict(), "step": self._form([inputs.step], 0), "state": state}
-            early, healthy = {}, alive
-            if _is_loss_known_first(part):  # A run that dies of it must not be updated.
-                early = call("step", ["loss"], alive, **given)
-                healthy = alive & _algorithm.is_sound(early["loss"][0])
-            moved = call("step", STEP_OUTPUTS, healthy, effects=True, **given) | early
-            loss, count = (
-                next(iter(lanes.to_arrays(moved[x])), None) for x in ("loss", "evaluations")
+            none: list[Any] = [[] for _ in indices]
+            return call(
+                "init", "state", none, shared("init", none, seed=seed), effects=True, seed=seed
             )
-            return moved["state"], Info(loss, evaluations=count)
 
-        def score(state: list[Any], seed: list[Any]) -> dict[str, Array]:
-            scores = call("score", ["scores"], alive, effects=True, state=state, seed=seed)[
-                "scores"
+        def step(states: list[Any], inputs: Inputs) -> tuple[list[Any], Info]:
+            given = {**inputs._asdict(), "step": self._form([inputs.step], 0)}
+            results = shared("step", states, **given)
+            moved = [
+                self._step(i, status, state=states[i], shared=results[i], **given) for i in indices
             ]
-            return dict(zip(dict(part.rules.scores), lanes.to_arrays(scores), strict=True))
+            loss = next(iter(lanes.to_arrays(stack([own["loss"] for own in moved]))), None)
+            counts = None
+            if self._program.rules.counts_evaluations:
+                one = [jnp.ones_like(status.evaluations[0])]
+                (counts,) = stack([lanes.to_arrays(own["evaluations"]) or one for own in moved])
+            return [own["state"] for own in moved], Info(loss, evaluations=counts)
 
-        def read(group: str, state: list[Any]) -> list[Any]:
-            return call("score", [group], alive, state=state)[group]
+        def score(states: list[Any], seed: list[Any]) -> dict[str, Array]:
+            if self._program.shared is None:
+                scores = stack(call("score", "scores", states, states, effects=True, seed=seed))
+            else:  # Each part would only pick out its own share.
+                scores = self._shared("score", "scores", status, states)
+            return dict(zip(dict(self._program.rules.scores), lanes.to_arrays(scores), strict=True))
 
-        return Algorithm(
-            init, step, score, *(functools.partial(read, x) for x in ("params", "checked"))
-        )
+        def params(states: list[Any]) -> list[Any]:
+            return call("score", "params", states, states)
+
+        def checked(states: list[Any]) -> list[Any]:
+            # A part that scores another point than its parameters has both, and so twice as many.
+            own = call("score", "checked", states, states)
+            most = max(map(len, own))
+            return stack([leaves * (most // max(len(leaves), 1)) for leaves in own])
+
+        return Algorithm(init, step, score, params, checked)
+
+    def _step(self, index: int, status: Status, **given: Any) -> Groups:
+        step, early = self._parts[index].graphs.step, {}
+        # A run that dies of its loss must not go on into the update's loops and callbacks.
+        if (
+            self._program.rules.scored_every_step
+            and hazards(step)
+            and not hazards(step.only("loss"))
+        ):
+            early = self._call(index, "step", ["loss"], status, **given)
+            is_sound = _algorithm.is_sound(early["loss"][0])
+            status = status._replace(diverged=jnp.where(is_sound, status.diverged, 0))
+        return self._call(index, "step", STEP_OUTPUTS, status, effects=True, **given) | early
 
     def _call(
         self,
         index: int,
         role: str,
         outputs: Sequence[str],
-        alive: Array,
+        status: Status,
         effects: bool = False,
         **given: Any,
     ) -> Groups:
@@ -155,33 +163,32 @@ class Tile:
         given |= self._rows[index]._asdict()
         given["constants"] = getattr(self._constants.parts[index], role)
         function, inputs = self._batched(graph, part.same)
+        alive = status.alive[index] if hazards(graph) else None
         return _on_the_living(graph, function, inputs, alive, given)
 
-    def _shared(self, role: str, output: str, runs: Sequence[RunState], **drawn: Any) -> list[Any]:
-        """For each part, what the problem's own graph gives. It is called once for them all."""
+    def _shared(
+        self, role: str, output: str, status: Status, states: Any, **drawn: Any
+    ) -> list[Any]:
+        """What the problem's own graph gives, by part. It is called once for them all."""
         if self._program.shared is None:
-            return [[] for _ in runs]
+            return []
         graph = getattr(self._program.shared, role).only(output, effects=True)
         operands = [
-            self._call(i, role, ["operands"], run.status.alive, state=run.state)["operands"]
-            for i, run in enumerate(runs)
+            self._call(i, role, ["operands"], status, state=state)["operands"]
+            for i, state in enumerate(states)
         ]
         function, inputs = self._batched(graph, ())
         axes = {group: varies.value[0] for group, varies in inputs.items()}
         given = {
             "constants": getattr(self._constants.shared, role),
-            "arguments": _stack([own.arguments for own in self._rows]),
-            "operands": _stack(operands),
+            "arguments": stack([own.arguments for own in self._rows]),
+            "operands": stack(operands),
             **drawn,
         }
-        is_lone = len(runs) == self._program.tile.runs == 1
-        function = _over_axis(function, axes, 0, len(runs), is_lone)
-        alive = _stack([run.status.alive for run in runs]) if hazards(graph) else None
-        results = _on_the_living(graph, function, inputs, alive, given)[output]
-        return [
-            jax.tree.map(lambda x, i=i: lax.index_in_dim(x, i, keepdims=False), results)
-            for i in range(len(runs))
-        ]
+        is_lone = len(states) == self._program.tile.runs == 1
+        function = _over_axis(function, axes, 0, len(states), is_lone)
+        alive = status.alive if hazards(graph) else None
+        return _on_the_living(graph, function, inputs, alive, given)[output]
 
     def _batched(
         self, graph: Graph, same: Sequence[bool]
@@ -213,11 +220,6 @@ def in_common(graph: Graph, same: Sequence[bool]) -> frozenset[int]:
     """The inputs that change with time, yet hold one value for all runs."""
     state = zip(graph.inputs.get("state", ()), same, strict=False)
     return frozenset([*(name for name, so in state if so), *graph.inputs.get("step", ())])
-
-
-def _is_loss_known_first(part: Part) -> bool:
-    step = part.graphs.step
-    return part.rules.scored_every_step and bool(hazards(step)) and not hazards(step.only("loss"))
 
 
 def _over_axis(function: Any, ins: Any, outs: Any, size: int, is_lone: bool) -> Any:
@@ -259,7 +261,11 @@ def _on_the_living(graph: Graph, function: Any, inputs: Any, alive: Array, given
     )
 
 
-def _stack(trees: Sequence[Any]) -> Any:
+def _slice(tree: Any, index: int) -> Any:
+    return jax.tree.map(lambda x: lax.index_in_dim(x, index, keepdims=False), tree)
+
+
+def stack(trees: Sequence[Any]) -> Any:
     return jax.tree.map(
         lambda *xs: lax.concatenate([lax.expand_dims(x, [0]) for x in xs], 0), *trees
     )

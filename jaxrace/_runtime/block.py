@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxrace._algorithm import NEVER, UNKNOWN, RunState, Status, worst
-from jaxrace._compiler.program import Draws, Records, Slice
+from jaxrace._compiler.program import Draws, Records, Slice, of_part
 from jaxrace._result.names import (
     DIVERGED,
     EVALUATIONS,
@@ -53,74 +53,72 @@ class Block:
         self.executables, self.places, self._seeds = executables, places, seeds
         self._program, self._rows = executables.bundle.program, executables.rows(first_row)
         self._record = executables.timeline.record
-        self.runs: list[RunState] = []
+        self._run: Any = None  # a RunState, from `begin` to `close`
+
+    @property
+    def has_begun(self) -> bool:
+        return self._run is not None
 
     @property
     def is_over(self) -> bool:
         """Whether every run has diverged."""
-        return not any((np.asarray(run.status.diverged) == NEVER).any() for run in self.runs)
+        return not (np.asarray(self._run.status.diverged) == NEVER).any()
 
     def begin(self, step: int, earlier: saved.Earlier | None) -> None:
         """Start the runs, or take them up at a later step."""
         if step == 0 or earlier is None:
-            self.runs = self._first_runs()
+            self._run = self._first_run()
             return
-        for part, place, group, real in zip(
-            self._program.parts,
-            self.places,
-            self.executables.bundle.groups,
-            self._real(),
-            strict=True,
-        ):
-            stored = earlier.states(place, outputs.STATUS_BYTES + group.state_bytes)
-            self.runs.append(saved.unpack(part, self._program.block, stored, step, real))
+        pairs = zip(self.places, self.executables.bundle.groups, strict=True)
+        stored = [earlier.states(place, outputs.STATUS_BYTES + x.state_bytes) for place, x in pairs]
+        self._run = saved.unpack(self._program, stored, step, self._real())
 
-    def advance(self, drawn: Draws, time: Slice) -> list[Records]:
+    def advance(self, drawn: Draws, time: Slice) -> Records:
         seeds = [self._seeds] * self._program.scores_with_seed
-        self.runs, records, _ = self._call("advance", self.runs, seeds, drawn, time)
+        self._run, records, _ = self._call("advance", self._run, seeds, drawn, time)
         return records
 
     def states(self) -> Iterator[np.ndarray]:
         """For each part, the runs as bytes."""
-        for part, run, place in zip(self._program.parts, self.runs, self.places, strict=True):
-            yield place.trim(saved.pack(part, run))
+        status = jax.tree.map(np.asarray, self._run.status)
+        for i, (part, place) in enumerate(zip(self._program.parts, self.places, strict=True)):
+            yield place.trim(saved.pack(part, self._run.state[i], of_part(status, i)))
 
     def params(self) -> list[list[np.ndarray]]:
         """For each part, the leaves of its runs' scored parameters."""
         graphs = [part.graphs.score.only("params") for part in self._program.parts]
         if any(graph.ops or graph.inputs.keys() - {"state"} for graph in graphs):
-            return jax.device_get(self._call("params", self.runs))
+            return jax.device_get(self._call("params", self._run))
         # They are just some leaves of the state, which needs nothing compiled.
         found = []
-        for graph, part, run in zip(graphs, self._program.parts, self.runs, strict=True):
-            axes = self._program.block.axes
-            leaves = graph(state=part.map(np.asarray, np.asarray, run).state)["params"]
-            likes = graph.likes(graph.outputs["params"], *axes)
-            found.append(
-                [np.broadcast_to(x, like.shape) for x, like in zip(leaves, likes, strict=True)]
-            )
+        for graph, state in zip(graphs, self._run.state, strict=True):
+            likes = graph.likes(graph.outputs["params"], *self._program.block.axes)
+            pairs = zip(graph(state=state)["params"], likes, strict=True)
+            found.append([np.broadcast_to(x, like.shape) for x, like in pairs])
         return found
 
-    def store(self, arrays: Arrays, records: list[Records], at: slice) -> None:
-        count = at.stop - at.start
-        for part, place, run, own in zip(
-            self._program.parts, self.places, self.runs, records, strict=True
-        ):
-            for (name, _), scores in zip(part.rules.scores, own.scores, strict=True):
-                place.write(arrays[name], np.asarray(scores)[..., :count], at)
-            if own.params:
-                alive = self._record[at] < np.asarray(run.status.diverged)[..., None]
-                leaves = [np.asarray(leaf)[:, :, :count] for leaf in own.params]
-                _write_params(place, arrays[PATH.name], leaves, alive, at)
+    def store(self, arrays: Arrays, records: Records, at: slice) -> None:
+        scores, path = jax.tree.map(lambda x: np.asarray(x)[:, :, :, : at.stop - at.start], records)
+        for i, place in enumerate(self.places):
+            for (name, _), values in zip(self._program.rules.scores, scores, strict=True):
+                place.write(arrays[name], values[i], at)
+            if path:
+                alive = self._record[at] < np.asarray(self._run.status.diverged)[i, ..., None]
+                _write_params(place, arrays[PATH.name], of_part(path, i), alive, at)
 
     def close(self, arrays: Arrays, unrecorded: slice) -> None:
-        """Store what is known only at the end, and fill the records that were skipped."""
-        statuses = [jax.tree.map(np.asarray, run.status) for run in self.runs]
-        ends = [status.diverged_if_last for status in statuses]
-        overflows = self._overflows(arrays, [diverged == NEVER for diverged in ends])
-        for i, place in enumerate(self.places):
+        """Store what is known only at the end, fill the skipped records, and let the runs go."""
+        status = jax.tree.map(np.asarray, self._run.status)
+        ends = status.diverged_if_last
+        overflows = self._overflows(arrays, ends == NEVER)
+        for i, (place, group) in enumerate(
+            zip(self.places, self.executables.bundle.groups, strict=True)
+        ):
             self._fill(arrays, i, unrecorded, ends[i])
-            for output, values in self._endings(statuses[i], ends[i], overflows[i], arrays):
+            own = of_part(status, i)
+            if not group.rules.counts_evaluations:  # It may not have been counted from the start.
+                own = own._replace(evaluations=None, evaluations_to_target=None)
+            for output, values in self._endings(own, ends[i], overflows[i], arrays):
                 place.write(arrays[output.name], values)
         if FINAL.name in arrays:
             for place, leaves, diverged in zip(self.places, self.params(), ends, strict=True):
@@ -128,6 +126,7 @@ class Block:
         if STATE.name in arrays:
             for place, states in zip(self.places, self.states(), strict=True):
                 place.write(arrays[STATE.name], states, slice(states.shape[-1]))
+        self._run = None
 
     def _call(self, name: str, *arguments: Any) -> Any:
         return getattr(self.executables, name)(self.executables.constants, self._rows, *arguments)
@@ -138,11 +137,11 @@ class Block:
             place.trim(own)[...] = True if place.wanted is None else place.wanted
         return real
 
-    def _first_runs(self) -> list[RunState]:
+    def _first_run(self) -> RunState:
         return self._call("begin", self._seeds, self._real())
 
     def _fill(self, arrays: Arrays, index: int, unrecorded: slice, diverged: np.ndarray) -> None:
-        rules, place = self._program.parts[index].rules, self.places[index]
+        rules, place = self._program.rules, self.places[index]
         fills = {name: worst(better) for name, better in rules.scores} | {PATH.name: np.nan}
         for name, array in arrays.items():
             if name in fills:
@@ -182,26 +181,24 @@ class Block:
         if EVALUATIONS_TO_TARGET.name in arrays:
             yield EVALUATIONS_TO_TARGET, evaluations(reached, status.evaluations_to_target)
 
-    def _overflows(self, arrays: Arrays, alive: list[np.ndarray]) -> np.ndarray:
+    def _overflows(self, arrays: Arrays, alive: np.ndarray) -> np.ndarray:
         """The live runs that an overflow may have frozen, since dividing by infinity gives 0."""
         found, stuck = np.zeros((2, *np.shape(alive)), bool)
         if self._program.shared is None:  # A user's own state may hold infinities.
             return found
-        first = functools.cache(self._first_runs)
-        for i, (part, run, place) in enumerate(
-            zip(self._program.parts, self.runs, self.places, strict=True)
-        ):
+        first = functools.cache(self._first_run)
+        for i, (part, place) in enumerate(zip(self._program.parts, self.places, strict=True)):
             for leaf in (leaf for leaf, same in enumerate(part.same) if not same):
-                infinite = np.isinf(np.asarray(run.state[leaf]))
+                infinite = np.isinf(np.asarray(self._run.state[i][leaf]))
                 if infinite.any() and infinite[alive[i]].any():
                     # A best value so far, say, starts out infinite.
-                    infinite &= np.isfinite(np.asarray(first()[i].state[leaf]))
+                    infinite &= np.isfinite(np.asarray(first().state[i][leaf]))
                     found[i] |= infinite.reshape(*alive[i].shape, -1).any(axis=-1)
             start, end = (place.read(arrays["loss"], at) for at in (0, -1))
             place.trim(stuck[i])[...] = (start == end) & (np.abs(end) > _STEEP_LOSS)
         if (stuck & alive).any():  # Clipping by a norm that overflows leaves no trace in the state.
             drawn = self.executables.draw(self._seeds, np.int32(0))
-            found |= stuck & np.isinf(self._call("squared_gradients", self.runs, drawn))
+            found |= stuck & np.isinf(self._call("squared_gradients", self._run, drawn))
         return found & alive
 
 

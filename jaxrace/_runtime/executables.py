@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxrace import _random
-from jaxrace._algorithm import RunState
 from jaxrace._compiler import cache, compat, loop
 from jaxrace._compiler.cache import Settings
 from jaxrace._compiler.groups import Roles
@@ -98,11 +97,11 @@ class Executables:
 
     @property
     def params(self) -> Any:
-        return self._compiled(loop.params, self._runs_like)
+        return self._compiled(loop.params, self.program.run_like())
 
     @property
     def squared_gradients(self) -> Any:
-        return self._compiled(loop.squared_gradients, self._runs_like, self._draws_like)
+        return self._compiled(loop.squared_gradients, self.program.run_like(), self._draws_like)
 
     @property
     def draw(self) -> Any:
@@ -116,7 +115,7 @@ class Executables:
         """The most that one call needs, beside the constants that all calls share."""
         analyses = [compiled.memory_analysis() for compiled in (self.begin, self.advance)]
         most = max(each.temp_size_in_bytes + each.output_size_in_bytes for each in analyses)
-        return most + size_in_bytes(jax.tree.leaves(self._runs_like))
+        return most + size_in_bytes(jax.tree.leaves(self.program.run_like()))
 
     def rows(self, first_row: int) -> list[Rows]:
         """A block's swept values. Rows past a group's last repeat that one."""
@@ -132,15 +131,11 @@ class Executables:
         """Arguments, or their stand-ins, with the shapes that `advance` takes."""
         segments, seeds = self.timeline.segments, [self._seeds_like] * self.program.scores_with_seed
         time = Slice(np.int32(0), np.zeros(segments, np.int32), np.zeros(segments, bool))
-        return self._given, self.rows(0), self._runs_like, seeds, self._draws_like, time
+        return self._given, self.rows(0), self.program.run_like(), seeds, self._draws_like, time
 
     @property
     def _seeds_like(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.program.block.seeds, 2), np.uint32)
-
-    @property
-    def _runs_like(self) -> list[RunState]:
-        return [part.run_like(self.program.block) for part in self.program.parts]
 
     @property
     def _draws_like(self) -> Draws:

@@ -249,14 +249,13 @@ class Execution:
                 for block in list(running):
                     if self._stopping.is_set():
                         return False
-                    if not block.runs:
+                    if not block.has_begun:
                         block.begin(first, self.earlier)
                     began = clock.perf_counter()
                     block.store(arrays, block.advance(drawn, time), at)
                     slowest = max(slowest, clock.perf_counter() - began)
                     if now == steps or block.is_over:
                         block.close(arrays, slice(at.stop, None))
-                        block.runs.clear()
                         running.remove(block)
                         done.append(block)
                 if not running:

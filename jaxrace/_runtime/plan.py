@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from jaxrace._algorithm import Rules
 from jaxrace._compiler import kernel, lanes
 from jaxrace._compiler.compat import Style
 from jaxrace._compiler.groups import Group, Roles
@@ -128,14 +129,23 @@ def plan(groups: Sequence[Group], request: Request, machine: Machine, memory: in
     draws = any(group.draws_anything or Hazard.CALLBACK in group.hazards for group in groups)
     is_random = draws or request.starts_at_random
     request = request if is_random else request._replace(seeds=1)
-    families: dict[tuple[bool, bool], list[_Estimate]] = {}
+    families: dict[tuple[bool, bool, str], list[_Estimate]] = {}
     for each in (_estimate(group, request) for group in groups):
-        families.setdefault((not each.in_lanes, _is_alone(each)), []).append(each)
+        families.setdefault(
+            (not each.in_lanes, _is_alone(each), _own_forms(each.group)), []
+        ).append(each)
     return [
         job
         for _, family in sorted(families.items())
         for job in _Planner(family, request, machine, memory).jobs(not is_random)
     ]
+
+
+def _own_forms(group: Group) -> str:
+    """What a program stacks across its parts, where no common problem fixes its form."""
+    score = group.graphs.score
+    names = score.outputs["scores"] + score.outputs["params"]
+    return "" if group.problems.shared else str([score.types[name] for name in names])
 
 
 def _is_alone(estimate: _Estimate) -> bool:
@@ -374,7 +384,8 @@ class _Planner:
         unrolls = self._in_lanes and not self._on_cpu and request.steps >= _UNROLL_FROM_STEPS
         program = Program(
             shared=None if shared is None else Roles(*(traced.graph for traced in shared)),
-            parts=tuple(_part(group, request.has_target) for group in groups),
+            parts=tuple(Part(group.graphs, group.same) for group in groups),
+            rules=_rules(groups, request.has_target),
             needs=self._needs,
             block=block,
             tile=tile,
@@ -390,12 +401,15 @@ class _Planner:
         return Bundle(groups, program)
 
 
-def _part(group: Group, has_target: bool) -> Part:
+def _rules(groups: Sequence[Group], has_target: bool) -> Rules:
+    """Those that serve all the groups of one program."""
+    rules = groups[0].rules
     # NaN parameters may have a loss of 0, and must neither reach a target nor a user's loop.
-    is_careful = bool(group.hazards) or (has_target and group.rules.scored_every_step)
-    aimed = group.ranking_score if has_target else None
-    return Part(
-        group.graphs, group.rules._replace(aimed=aimed, checks_every_step=is_careful), group.same
+    is_careful = any(x.hazards for x in groups) or (has_target and rules.scored_every_step)
+    return rules._replace(
+        aimed=groups[0].ranking_score if has_target else None,
+        counts_evaluations=any(group.rules.counts_evaluations for group in groups),
+        checks_every_step=is_careful,
     )
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrace._algorithm import NEVER, RunState, Status
-from jaxrace._compiler.program import Part, Shape
+from jaxrace._algorithm import NEVER, RunState, Status, first_status
+from jaxrace._compiler.program import Part, Program
 from jaxrace._forms import size_in_bytes
 from jaxrace._runtime.outputs import Place
 
@@ -60,13 +60,13 @@ def from_bytes(stored: np.ndarray, likes: Sequence[Any]) -> list[np.ndarray]:
     return [x.copy().view(like.dtype).reshape(*stored.shape[:-1], *like.shape) for x, like in pairs]
 
 
-def pack(part: Part, run: RunState) -> np.ndarray:
-    """By (row, seed, byte). The step is kept apart."""
-    runs = run.status.diverged.shape
-    whole = part.map(np.asarray, lambda x: np.broadcast_to(x, runs + x.shape), run)
-    pairs = zip(whole.status, _UNUSED, strict=True)
-    status = [np.full(runs, unused) if field is None else field for field, unused in pairs]
-    return to_bytes([*status, *whole.state], runs)
+def pack(part: Part, state: Sequence[Any], status: Status) -> np.ndarray:
+    """One part's runs, by (row, seed, byte). The step is kept apart."""
+    runs = status.diverged.shape
+    pairs = zip(status, _UNUSED, strict=True)
+    fields = [np.full(runs, unused) if field is None else field for field, unused in pairs]
+    whole = part.map(np.asarray, lambda x: np.broadcast_to(x, runs + x.shape), state)
+    return to_bytes([*fields, *whole], runs)
 
 
 def split(stored: np.ndarray, state_like: Sequence[Any]) -> tuple[Status, list[np.ndarray]]:
@@ -74,15 +74,17 @@ def split(stored: np.ndarray, state_like: Sequence[Any]) -> tuple[Status, list[n
     return Status(*leaves[: len(_UNUSED)]), leaves[len(_UNUSED) :]
 
 
-def unpack(part: Part, block: Shape, stored: np.ndarray, step: int, real: np.ndarray) -> RunState:
-    """Undo `pack`, for a block that may be larger. Runs that are not `real` are dead."""
-    padding = [(0, size - have) for size, have in zip(block.axes, stored.shape, strict=False)]
-    init, like = part.graphs.init, part.run_like(block)
-    status, state = split(np.pad(stored, [*padding, (0, 0)]), init.likes(init.outputs["state"]))
-    status = status._replace(diverged=np.where(real, status.diverged, np.int32(0)))
-    live = np.unravel_index(status.alive.argmax(), block.axes)  # Dead runs stop counting steps.
+def unpack(program: Program, stored: Sequence[np.ndarray], step: int, real: np.ndarray) -> RunState:
+    """Undo `pack` for each part of a block, which may be larger. Runs not `real` are dead."""
+    states, statuses, axes = [], [], program.block.axes
+    for part, own, is_real in zip(program.parts, stored, real, strict=True):
+        padding = [(0, size - have) for size, have in zip(axes, own.shape, strict=False)]
+        init = part.graphs.init
+        status, state = split(np.pad(own, [*padding, (0, 0)]), init.likes(init.outputs["state"]))
+        statuses.append(status._replace(diverged=np.where(is_real, status.diverged, np.int32(0))))
+        live = np.unravel_index(statuses[-1].alive.argmax(), axes)  # Dead runs stop counting steps.
+        states.append(part.map(np.asarray, lambda x, at=live: np.asarray(x[at]), state))
+    fields = zip(first_status(program.rules), np.stack(statuses, axis=1), strict=True)
     return RunState(
-        [np.asarray(x[live]) if same else x for x, same in zip(state, part.same, strict=True)],
-        np.int32(step),
-        Status(*(None if used is None else x for x, used in zip(status, like.status, strict=True))),
+        states, np.int32(step), Status(*(None if x is None else own for x, own in fields))
     )

@@ -156,9 +156,9 @@ def test_the_kernel_in_the_gpu_interpreter_gives_the_race(rates, seeds, caplog):
     xr.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
-def wrong_kernel(program, constants, rows, runs, *rest):
-    runs = [run._replace(state=[x + 1 for x in run.state]) for run in runs]
-    return loop.in_tiles(program._replace(stride=None), constants, rows, runs, *rest)
+def wrong_kernel(program, constants, rows, run, *rest):
+    run = run._replace(state=jax.tree.map(lambda x: x + 1, run.state))
+    return loop.in_tiles(program._replace(stride=None), constants, rows, run, *rest)
 
 
 @pytest.mark.parametrize(("steps", "module"), [(6, None), (9, mock.Mock(advance=wrong_kernel))])
