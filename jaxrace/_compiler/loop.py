@@ -40,7 +40,7 @@ def begin(
 def params(
     program: Program, constants: Constants, rows: list[Rows], run: RunState
 ) -> list[list[Array]]:
-    return Tile(program.as_arrays(), constants, rows).algorithm(run.status).params(run.state)
+    return Tile(program.as_arrays(), constants, rows).params(run)
 
 
 def squared_gradients(
@@ -108,10 +108,11 @@ def in_tiles(
         end, records = _through_time(program, tile, start, own[3], seeds, drawn, time)
         return end.state, end.status, records
 
+    cut_parts, join_parts = jax.vmap(cut, out_axes=1), jax.vmap(join, 1)
     tiles = (
         jax.tree.map(cut_rows, rows),
-        program.map(cut, lambda x: lax.broadcast(x, (count,)), run.state),
-        jax.tree.map(jax.vmap(cut, out_axes=1), run.status),
+        program.map(cut_parts, cut, lambda x: lax.broadcast(x, (count,)), run.state),
+        jax.tree.map(cut_parts, run.status),
         np.tile(np.arange(0, block.seeds, tile.seeds, dtype=np.int32), down),
     )
     if count > 1:
@@ -122,7 +123,7 @@ def in_tiles(
 
     # A tile whose runs have all diverged stops counting steps, so ask one that has not.
     live = status.alive.any(axis=(1, 2, 3)).argmax() if count > 1 else 0
-    states, join_parts = program.map(join, lambda x: x[live], states), jax.vmap(join, 1)
+    states = program.map(join_parts, join, lambda x: x[live], states)
     records = jax.tree.map(lambda x: join_parts(jnp.moveaxis(x, 1, 4)), records)
     return RunState(states, time.stops[-1], jax.tree.map(join_parts, status)), records
 

@@ -27,6 +27,7 @@ from jaxrace._compiler.program import (
     Records,
     Rows,
     Slice,
+    States,
     noise_order,
     of_part,
 )
@@ -106,7 +107,7 @@ def advance(
     time: Slice,
 ) -> tuple[RunState, Records]:
     layout, segments = _Layout(program), len(time.stops)
-    runs = [RunState(x, run.step, of_part(run.status, i)) for i, x in enumerate(run.state)]
+    runs = [RunState(x, run.step, of_part(run.status, i)) for i, x in enumerate(run.state.parts)]
     parts = [_Part(program, i, layout, constants, rows[i], x, drawn) for i, x in enumerate(runs)]
     clock = [time.first[None], time.stops, time.recorded.astype(np.int32)]
     inputs, structure = jax.tree.flatten((clock, [part.inputs for part in parts]))
@@ -127,7 +128,7 @@ def advance(
     results = jax.tree.unflatten(out_structure, launch(*inputs))
     pairs = [part.results(*own) for part, own in zip(parts, results, strict=True)]
     status, records = stack([(end.status, own) for end, own in pairs])
-    return RunState([end.state for end, _ in pairs], time.stops[-1], status), records
+    return RunState(States([], [end.state for end, _ in pairs]), time.stops[-1], status), records
 
 
 class _Part:

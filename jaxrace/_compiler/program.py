@@ -1,8 +1,8 @@
 """What a compiled program is made of, and the arrays that pass in and out of it.
 
 A program takes a block of runs through a slice of time. The block has a part for each group, and
-each part has the same number of rows and seeds. All its runs are one RunState: the state is a list
-with each part's leaves, which have the axes (row, seed, ...), and the status is (part, row, seed).
+each part has the same number of rows and seeds. All its runs are one RunState, whose state is
+a `States` and whose status has the axes (part, row, seed).
 """
 
 from collections.abc import Callable
@@ -48,7 +48,19 @@ class Part(NamedTuple):
 
     def map(self, by_run: Callable[..., Any], same: Callable[..., Any], state: Any) -> list[Any]:
         """Apply one function to the leaves that differ between runs, and one to the others."""
-        return [(same if so else by_run)(x) for x, so in zip(state, self.same, strict=True)]
+        pairs = zip(state, self.same, strict=True)
+        return [None if x is None else (same if so else by_run)(x) for x, so in pairs]
+
+
+class States(NamedTuple):
+    """The states of a block's runs.
+
+    Where the parts share a gradient, the leaves that it takes stay stacked. Each update then
+    writes straight into the stack, which spares a copy of the model at every step.
+    """
+
+    stacked: list[Array]  # (part, row, seed, ...)
+    parts: list[list[Array]]  # (row, seed, ...), or None for a leaf that is stacked
 
 
 class Program(NamedTuple):
@@ -62,6 +74,7 @@ class Program(NamedTuple):
     tile: Shape  # those that step together; the block's tiles take turns
     in_lanes: bool
     keeps_path: bool
+    stacked: tuple[tuple[int, ...], ...] = ()  # for each part, the leaves in `States.stacked`
     one_function: bool = False
     style: Style = "one core"
     unroll: int = 1
@@ -84,18 +97,40 @@ class Program(NamedTuple):
     def run_like(self) -> RunState:
         count = jax.ShapeDtypeStruct((len(self.parts), *self.block.axes), np.int32)
         status = jax.tree.map(lambda _: count, first_status(self.rules))
-        states = [part.state_like(self.block) for part in self.parts]
+
+        def stack(own: list[Any]) -> list[Any]:
+            return [jax.ShapeDtypeStruct((len(own), *x.shape), x.dtype) for x in own[0]]
+
+        states = self.packed([part.state_like(self.block) for part in self.parts], stack)
         return RunState(states, jax.ShapeDtypeStruct((), np.int32), status)
 
-    def map(self, by_run: Callable[..., Any], same: Callable[..., Any], states: Any) -> list[Any]:
-        return [part.map(by_run, same, own) for part, own in zip(self.parts, states, strict=True)]
+    def packed(self, states: list[list[Any]], stack: Callable[[list[Any]], Any]) -> States:
+        if not self.stacked:
+            return States([], states)
+        pairs = list(zip(states, self.stacked, strict=True))
+        rest = [[None if i in own else x for i, x in enumerate(state)] for state, own in pairs]
+        return States(stack([[state[i] for i in own] for state, own in pairs]), rest)
+
+    def unpacked(self, states: States, take: Callable[[Any, int], Any]) -> list[list[Any]]:
+        whole = [list(state) for state in states.parts]
+        for index, own in enumerate(self.stacked):
+            for leaf, array in zip(own, take(states.stacked, index), strict=True):
+                whole[index][leaf] = array
+        return whole
+
+    def map(self, stacked: Any, by_run: Any, same: Any, states: States) -> States:
+        """Apply a function to each of the three kinds of leaf."""
+        parts = [
+            part.map(by_run, same, x) for part, x in zip(self.parts, states.parts, strict=True)
+        ]
+        return States(list(map(stacked, states.stacked)), parts)
 
     def as_arrays(self) -> "Program":
         """The same runs without lanes, and in one tile."""
         return self._replace(in_lanes=False, tile=self.block)
 
     def for_one_run(self, part: int) -> "Program":
-        return self._replace(parts=(self.parts[part],), block=Shape(1, 1)).as_arrays()
+        return self._replace(parts=(self.parts[part],), stacked=(), block=Shape(1, 1)).as_arrays()
 
 
 class Constants(NamedTuple):

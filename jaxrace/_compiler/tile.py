@@ -56,30 +56,43 @@ class Tile:
     def enter(self, run: RunState) -> RunState:
         """With the states as lanes, if that is the form. `lanes.to_arrays` undoes it."""
         by_run, same = (functools.partial(self._form, rank=rank) for rank in (2, 0))
-        return run._replace(state=self._program.map(by_run, same, run.state))
+        return run._replace(state=self._program.map(lambda x: x, by_run, same, run.state))
 
     def begin(self, seed: Array, status: Status) -> RunState:
-        return _algorithm.begin(self.algorithm(status), self._program.rules, [seed], status)
+        return self._packed(
+            _algorithm.begin(self._algorithm(status), self._program.rules, [seed], status)
+        )
 
     def advance(self, run: RunState, drawn: Draws) -> RunState:
         """One step, given its draws with the axes (seed, ...)."""
-        algorithm, inputs = self.algorithm(run.status), Inputs(run.step, *self._form(drawn, 1))
-        return _algorithm.advance(algorithm, self._program.rules, run, inputs, self._target)
+        algorithm, inputs = self._algorithm(run.status), Inputs(run.step, *self._form(drawn, 1))
+        rules, run = self._program.rules, self._unpacked(run)
+        return self._packed(_algorithm.advance(algorithm, rules, run, inputs, self._target))
 
     def observe(self, run: RunState, seed: list[Array]) -> tuple[Status, Records]:
-        algorithm, rules, seed = (
-            self.algorithm(run.status),
+        algorithm, rules, run = (
+            self._algorithm(run.status),
             self._program.rules,
-            self._form(seed, 1),
+            self._unpacked(run),
         )
-        run, scores = _algorithm.observe(algorithm, rules, run, seed, self._target)
+        run, scores = _algorithm.observe(algorithm, rules, run, self._form(seed, 1), self._target)
         params = stack(algorithm.params(run.state)) if self._program.keeps_path else []
         return run.status, Records(list(scores.values()), lanes.to_arrays(params))
 
-    def gradient(self, run: RunState, drawn: Draws) -> list[Array]:
-        return self._shared("step", "gradient", run.status, run.state, **drawn._asdict())
+    def params(self, run: RunState) -> list[list[Array]]:
+        return self._algorithm(run.status).params(self._unpacked(run).state)
 
-    def algorithm(self, status: Status) -> Algorithm:
+    def gradient(self, run: RunState, drawn: Draws) -> list[Array]:
+        states = self._unpacked(run).state
+        return self._shared("step", "gradient", run.status, states, **drawn._asdict())
+
+    def _packed(self, run: RunState) -> RunState:
+        return run._replace(state=self._program.packed(run.state, stack))
+
+    def _unpacked(self, run: RunState) -> RunState:
+        return run._replace(state=self._program.unpacked(run.state, _slice))
+
+    def _algorithm(self, status: Status) -> Algorithm:
         """All parts as one algorithm, for runs with this status. Its `params` are by part."""
         indices = range(len(self._parts))
 

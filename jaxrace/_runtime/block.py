@@ -80,9 +80,9 @@ class Block:
 
     def states(self) -> Iterator[np.ndarray]:
         """For each part, the runs as bytes."""
-        status = jax.tree.map(np.asarray, self._run.status)
+        status, states = jax.tree.map(np.asarray, self._run.status), self._leaves(self._run)
         for i, (part, place) in enumerate(zip(self._program.parts, self.places, strict=True)):
-            yield place.trim(saved.pack(part, self._run.state[i], of_part(status, i)))
+            yield place.trim(saved.pack(part, states[i], of_part(status, i)))
 
     def params(self) -> list[list[np.ndarray]]:
         """For each part, the leaves of its runs' scored parameters."""
@@ -91,7 +91,7 @@ class Block:
             return jax.device_get(self._call("params", self._run))
         # They are just some leaves of the state, which needs nothing compiled.
         found = []
-        for graph, state in zip(graphs, self._run.state, strict=True):
+        for graph, state in zip(graphs, self._leaves(self._run), strict=True):
             likes = graph.likes(graph.outputs["params"], *self._program.block.axes)
             pairs = zip(graph(state=state)["params"], likes, strict=True)
             found.append([np.broadcast_to(x, like.shape) for x, like in pairs])
@@ -130,6 +130,10 @@ class Block:
 
     def _call(self, name: str, *arguments: Any) -> Any:
         return getattr(self.executables, name)(self.executables.constants, self._rows, *arguments)
+
+    def _leaves(self, run: RunState) -> list[list[np.ndarray]]:
+        """Each part's state, on the host."""
+        return self._program.unpacked(jax.tree.map(np.asarray, run.state), of_part)
 
     def _real(self) -> np.ndarray:
         real = np.zeros((len(self.places), *self._program.block.axes), bool)
@@ -186,13 +190,16 @@ class Block:
         found, stuck = np.zeros((2, *np.shape(alive)), bool)
         if self._program.shared is None:  # A user's own state may hold infinities.
             return found
-        first = functools.cache(self._first_run)
+        states, first = (
+            self._leaves(self._run),
+            functools.cache(lambda: self._leaves(self._first_run())),
+        )
         for i, (part, place) in enumerate(zip(self._program.parts, self.places, strict=True)):
             for leaf in (leaf for leaf, same in enumerate(part.same) if not same):
-                infinite = np.isinf(np.asarray(self._run.state[i][leaf]))
+                infinite = np.isinf(states[i][leaf])
                 if infinite.any() and infinite[alive[i]].any():
                     # A best value so far, say, starts out infinite.
-                    infinite &= np.isfinite(np.asarray(first().state[i][leaf]))
+                    infinite &= np.isfinite(first()[i][leaf])
                     found[i] |= infinite.reshape(*alive[i].shape, -1).any(axis=-1)
             start, end = (place.read(arrays["loss"], at) for at in (0, -1))
             place.trim(stuck[i])[...] = (start == end) & (np.abs(end) > _STEEP_LOSS)

@@ -391,6 +391,7 @@ class _Planner:
             tile=tile,
             in_lanes=self._in_lanes,
             keeps_path=request.keeps_path,
+            stacked=() if self._in_lanes else _stacked(groups),
             one_function=self._in_lanes and self._on_cpu and not (is_light and _JOINS_SMALL_LOOPS),
             style=self._style(members, block, is_light),
             unroll=_UNROLL if unrolls else 1,
@@ -399,6 +400,16 @@ class _Planner:
         if self._machine.has_kernel and self._in_lanes and not is_light:
             program = program._replace(kernel=kernel.graphs(program))
         return Bundle(groups, program)
+
+
+def _stacked(groups: Sequence[Group]) -> tuple[tuple[int, ...], ...]:
+    """Each group's leaves that the common gradient takes, if it takes only such."""
+    found = []
+    for group in groups:
+        step = group.graphs.step
+        leaves = {name: i for i, name in enumerate(step.inputs["state"]) if not group.same[i]}
+        found.append(tuple(leaves.get(name, -1) for name in step.outputs.get("operands", ())))
+    return tuple(found) if len(found) > 1 and all(min(x, default=-1) >= 0 for x in found) else ()
 
 
 def _rules(groups: Sequence[Group], has_target: bool) -> Rules:

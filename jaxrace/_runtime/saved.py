@@ -84,7 +84,8 @@ def unpack(program: Program, stored: Sequence[np.ndarray], step: int, real: np.n
         statuses.append(status._replace(diverged=np.where(is_real, status.diverged, np.int32(0))))
         live = np.unravel_index(statuses[-1].alive.argmax(), axes)  # Dead runs stop counting steps.
         states.append(part.map(np.asarray, lambda x, at=live: np.asarray(x[at]), state))
+    packed = program.packed(states, lambda own: list(map(np.stack, zip(*own, strict=True))))
     fields = zip(first_status(program.rules), np.stack(statuses, axis=1), strict=True)
     return RunState(
-        states, np.int32(step), Status(*(None if x is None else own for x, own in fields))
+        packed, np.int32(step), Status(*(None if x is None else own for x, own in fields))
     )
