@@ -1,4 +1,7 @@
-"""JAX's settings, XLA's flags and the experimental calls. Each has a test in test_compat.py."""
+"""JAX's settings, XLA's flags and the experimental calls, but for Pallas in `mosaic`.
+
+Each has a test in test_compat.py, or in test_devices_and_hosts.py.
+"""
 
 import contextlib
 import functools
@@ -112,3 +115,9 @@ def trace_context(key: Hashable) -> contextlib.AbstractContextManager[Any]:
 @functools.cache
 def _contexts() -> Any:
     return jax.make_user_context(default_value=0)
+
+
+def gather_from_all_processes(array: Any) -> Any:
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(array)

@@ -156,7 +156,8 @@ def _update_slice(writer: Writer, op: Op, _: Kinds, x: Cells, new: Cells, *start
 def _gather(writer: Writer, op: Op, kinds: Kinds, x: Cells, indices: Cells) -> Cells:
     # JAX gathers the names itself, so every mode and layout means what it always does.
     params = {**op.params, "fill_value": -1}
-    names = np.asarray(op.primitive.bind(x.astype(np.int32), writer.known(indices), **params))
+    with jax.ensure_compile_time_eval():
+        names = np.asarray(op.primitive.bind(x.astype(np.int32), writer.known(indices), **params))
     if (names >= 0).all():
         return names.astype(np.int64)
     return np.where(
@@ -181,7 +182,8 @@ def _scatter(writer: Writer, op: Op, _: Kinds, x: Cells, indices: Cells, new: Ce
         return lax.scatter_add(np.zeros(x.shape, np.int32), where, one_hot, numbers, mode=mode)
 
     one_hots = np.eye(new.size, dtype=np.int32).reshape(new.size, *new.shape)
-    hits = np.asarray(jax.jit(jax.vmap(scatter_one))(one_hots)).reshape(new.size, x.size)
+    with jax.ensure_compile_time_eval():
+        hits = np.asarray(jax.jit(jax.vmap(scatter_one))(one_hots)).reshape(new.size, x.size)
     result = x.flatten()
     for source, target in np.argwhere(hits):
         update = new.flat[source]

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxrace._compiler import compat
+
 _ROUND_BYTES = 32 << 20
 
 
@@ -42,9 +44,7 @@ class Hosts(NamedTuple):
     def _gather(self, message: np.ndarray) -> np.ndarray:
         if self.size == 1:
             return message[None]
-        from jax.experimental import multihost_utils
-
-        return np.array(multihost_utils.process_allgather(message))
+        return np.array(compat.gather_from_all_processes(message))
 
 
 def all_processes() -> Hosts:

@@ -171,7 +171,8 @@ def _estimate(group: Group, request: Request) -> _Estimate:
 def _size_as_lanes(group: Group) -> int | None:
     """The operations of the group's step and score as lanes; None if they cannot be lanes."""
     shared, (_, step, score) = group.problems.shared, group.graphs
-    graphs = [x.graph.only("results", effects=True) for x in (shared or ())[1:]]
+    pairs = [(shared.step, "results"), (shared.score, "scores")] if shared else []
+    graphs = [traced.graph.only(output, effects=True) for traced, output in pairs]
     graphs += [step.only(*STEP_OUTPUTS, effects=True), score.only(*score.outputs, effects=True)]
     size = 0
     for graph in graphs:
