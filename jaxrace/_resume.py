@@ -27,6 +27,10 @@ if TYPE_CHECKING:
     from jaxrace._setup import Field
 
 
+class OtherFormError(ValueError):
+    """A run's state has another form than the one that it would go on from."""
+
+
 class Trunk:
     """An earlier result, matched with the runs that go on from it.
 
@@ -182,10 +186,10 @@ class Trunk:
                     ]
                 )
                 for other in {forms[name][number] for number in used} - {own}:
-                    raise ValueError(
+                    raise OtherFormError(
                         f"Cannot resume {name!r}: its state has another form than the earlier "
-                        f"one. {_difference(other, own)} A schedule keeps a count, which a "
-                        "constant does not, so give the earlier race optax.constant_schedule."
+                        f"one. {_difference(other, own)} A schedule keeps a count and a plain "
+                        "number does not: optax.constant_schedule makes one into the other."
                     )
 
 

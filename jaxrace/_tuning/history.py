@@ -1,7 +1,5 @@
 """The races of a study, how each of their runs began and ended, and what differences matter."""
 
-import contextlib
-import functools
 import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +17,7 @@ from jaxrace._result.files import PathLike
 from jaxrace._result.ranking import interquartile_mean, quantile, starting_costs
 from jaxrace._result.result import Result
 from jaxrace._result.schema import default_metric, progress_metrics
+from jaxrace._resume import OtherFormError
 from jaxrace._sweep import Sweep
 from jaxrace._tuning.options import scoring_of
 from jaxrace._tuning.trials import Search, Trial
@@ -167,22 +166,11 @@ class History:
         entries = {entry: self.searches[entry].sweep_of(trials) for entry, trials in wanted.items()}
         keys = [(entry, trial, steps) for entry, trials in wanted.items() for trial in trials]
         met = min(len(self.runs(*key)) for key in keys)
-        call = functools.partial(
-            self.races,
-            entries,
-            self.seeds[met:seeds],
-            steps,
-            self.metric,
-            record=self._record,
-            resume=trunk,
-        )
-        result = None
         # Where a target is seen only at record points, a pause would add points for some seeds.
-        if steps < self.steps and self._record is not None:
-            with contextlib.suppress(MemoryError):  # Survivors can always start again.
-                result = call(keep="state")
-                self._paused |= {(entry, trial): result for entry, trial, _ in keys}
-        data = (result or call(keep="none")).data
+        pauses = steps < self.steps and self._record is not None
+        result = self._go_on(entries, self.seeds[met:seeds], steps, trunk, pauses)
+        if "state" in (data := result.data):
+            self._paused |= {(entry, trial): result for entry, trial, _ in keys}
         if not self.attrs:
             self.attrs, self.names = dict(data.attrs), _names(data, self.metric)
             self.signs = {field: ranking.sign(data, name) for field, name in self.names.items()}
@@ -190,6 +178,25 @@ class History:
         for key, runs in zip(keys, as_runs(data, self.metric), strict=True):
             known = self.runs(*key)
             self._runs[key] = np.concatenate([known, runs[len(known) - met :]])[: len(self.seeds)]
+
+    def _go_on(
+        self,
+        entries: Mapping[str, Sweep],
+        seeds: Sequence[int],
+        steps: int,
+        trunk: Result | None,
+        pauses: bool,
+    ) -> Result:
+        """Race on from `trunk` and keep the states, as far as that can be done."""
+        options = {"record": self._record, "resume": trunk, "keep": "state" if pauses else "none"}
+        try:
+            return self.races(entries, seeds, steps, self.metric, **options)
+        except OtherFormError:  # Survivors that are all ints, say, are no longer traced as floats.
+            return self._go_on(entries, seeds, steps, None, pauses)
+        except MemoryError:
+            if not pauses:
+                raise
+        return self._go_on(entries, seeds, steps, trunk, pauses=False)
 
     def ranked(
         self, entry: str, trials: Sequence[Trial], seeds: int, steps: int | None = None

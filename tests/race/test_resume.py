@@ -10,6 +10,7 @@ from race.helpers import lanes_path, losses, plain_loop, plain_path, rosenbrock,
 
 import jaxrace
 from jaxrace import Problem, axis, problems, race, sweep
+from jaxrace._runtime import machine
 from jaxrace._runtime.block import Block
 
 NOISY, START = problems.rosenbrock(noise=0.5), (-1.5, 2.0)
@@ -183,3 +184,17 @@ def test_the_survivors_of_cut_short_go_on_and_end_as_unbroken_runs(x64):
     assert (tuning.steps_run - paused) % 90 == 0
     whole = race(NOISY, optax.adam(**tuning.best()), steps=90, seeds=2)
     assert tuning.leaderboard()["loss"].item() == pytest.approx(losses(whole)[0, :, -1].mean())
+
+
+def test_survivors_whose_states_change_form_or_do_not_fit_start_again(monkeypatch):
+    """Among floats, ints are traced as floats; the survivors here are all ints."""
+    walk = Problem.from_step(lambda e, key: e["x"], lambda e, x, key: x, lambda x, key: 1.0 * x)
+    entry = sweep(dict, x=[1, 2, 3, 4, 5.5, 6.5, 7.5, 8.5])
+    assert jaxrace.tune(walk, entry, steps=9, cut_short=True, widen=False).best() == {"x": 1}
+
+    wide = Problem.from_function(lambda p: (p**2).sum(), np.ones(10_000, np.float32))
+    monkeypatch.setattr(machine, "host_memory", lambda: 2_000_000)
+    rates = sweep(optax.sgd, learning_rate=jaxrace.grid(0.02, 0.8, 40))
+    assert jaxrace.tune(wide, rates, steps=9, cut_short=True).best()[
+        "learning_rate"
+    ] == pytest.approx(0.5, abs=0.05)
