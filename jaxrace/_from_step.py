@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxrace import _random
 from jaxrace._algorithm import Algorithm, Array, Better, Info, Inputs
@@ -24,8 +23,6 @@ from jaxrace._forms import (
 from jaxrace.problems import Problem
 from jaxrace.problems._calls import real_scalar
 from jaxrace.problems._problem import OwnStep
-
-_SEED = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 def from_step(problem: Problem, entry: Any, state_like: Tree | None = None) -> Algorithm:
@@ -103,7 +100,7 @@ def _with_plain_integers(own: OwnStep, entry: Any) -> Tree | None:
         return _as_arrays(hide_objects(first, plain)) if plain else None
 
     with contextlib.suppress(Exception):  # The caller has the error that matters.
-        return jax.eval_shape(probe, _SEED)
+        return jax.eval_shape(probe, _random.KEY_LIKE)
     return None
 
 
@@ -126,7 +123,7 @@ def _refuse_other_dtypes(new: Tree, old: Tree, init: Callable[[Array], Tree]) ->
     pairs = list(zip(jax.tree.leaves_with_path(old), jax.tree.leaves(new), strict=True))
     if all(before.dtype == after.dtype for (_, before), after in pairs):
         return
-    firsts = jax.tree.leaves(jax.eval_shape(init, _SEED))
+    firsts = jax.tree.leaves(jax.eval_shape(init, _random.KEY_LIKE))
     for ((path, before), after), first in zip(pairs, firsts, strict=True):
         if before.dtype == after.dtype:
             continue

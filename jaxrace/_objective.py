@@ -38,15 +38,7 @@ class Objective:
 
     @classmethod
     def of(cls, problem: Problem) -> "Objective":
-        seed = jax.ShapeDtypeStruct((2,), np.uint32)
-        return cls(problem, jax.eval_shape(lambda seed: initial(problem, seed), seed)[0])
-
-    @property
-    def scores(self) -> tuple[tuple[str, Better], ...]:
-        """Which way each recorded name is better."""
-        problem = self.problem
-        named: Any = [("loss", "lower"), *((each.name, each.better) for each in problem.metrics)]
-        return tuple((prefix + name, way) for prefix in problem.scored for name, way in named)
+        return cls(problem, jax.eval_shape(lambda x: initial(problem, x), _random.KEY_LIKE)[0])
 
     @property
     def needs(self) -> _random.Needs:
@@ -166,6 +158,12 @@ class Objective:
             f"noise must be one number, or one for each coordinate of start: its shape is "
             f"{shapes(noise)} and that of start is {shapes(params)}."
         )
+
+
+def directions(problem: Problem) -> tuple[tuple[str, Better], ...]:
+    """Which way each recorded name is better."""
+    named: Any = [("loss", "lower"), *((each.name, each.better) for each in problem.metrics)]
+    return tuple((prefix + name, way) for prefix in problem.scored for name, way in named)
 
 
 def initial(problem: Problem, seed: Array) -> tuple[Tree, Tree]:

@@ -28,6 +28,9 @@ _PARITY = _word(0x1BD11BDA)
 _SHUFFLE_ROUNDS = 32
 
 
+KEY_LIKE = jax.ShapeDtypeStruct((2,), np.uint32)  # the data of one key
+
+
 class Stream(enum.IntEnum):
     START = 0
     OPTIMIZER = 1

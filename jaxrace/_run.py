@@ -14,7 +14,7 @@ from jaxrace._compiler.graph import from_jaxpr
 from jaxrace._compiler.hazards import hazards
 from jaxrace._forms import Tree, is_key, reveal_objects, settle
 from jaxrace._from_optax import from_optax
-from jaxrace._objective import Objective
+from jaxrace._objective import Objective, directions
 from jaxrace.problems import Problem
 
 
@@ -68,7 +68,7 @@ def run(problem: Problem, optimizer: object, key: jax.Array, *, steps: int) -> R
     def attempt(state_like: Tree | None) -> Run:
         algorithm = build(state_like)
         if problem.own_step is None:
-            return _scan(algorithm, Rules(objective.scores, problem.data is None), seed, inputs)
+            return _scan(algorithm, Rules(directions(problem), problem.data is None), seed, inputs)
         names = list(jax.eval_shape(lambda: algorithm.score(algorithm.init(seed), seed)))
         return _scan(algorithm, Rules(_from_step.directions(problem, names), False), seed, inputs)
 

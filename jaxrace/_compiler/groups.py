@@ -19,15 +19,13 @@ from jaxrace._compiler.selection import Selection, trace_selections
 from jaxrace._compiler.trace import Afresh, Traced, trace
 from jaxrace._forms import Tree, like, plain_likes, settle, size_in_bytes
 from jaxrace._from_optax import from_optax
-from jaxrace._objective import Objective, initial, to_master
-from jaxrace._random import Needs
+from jaxrace._objective import Objective, directions, initial, to_master
+from jaxrace._random import KEY_LIKE, Needs
 from jaxrace._sweep import Sweep
 from jaxrace.problems import Problem, _data
 from jaxrace.problems._noise import Replay
 
 T = TypeVar("T")
-
-_KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 class Roles(NamedTuple, Generic[T]):
@@ -267,14 +265,14 @@ def _trace_problem(selection: Selection, first: int, afresh: Afresh) -> ProblemG
 
     def score(arguments: Any, operands: Any) -> dict[str, Tree]:
         scores = (own := objective(arguments)).score(*operands)
-        ordered = [scores[name] for name, _ in own.scores]
+        ordered = [scores[name] for name, _ in directions(own.problem)]
         return {"results": scores, "scores": ordered, "loss": scores["loss"]}
 
     def add_noise(arguments: Any, gradient: Any, noise: Any) -> dict[str, Tree]:
         return {"gradient": objective(arguments).with_noise(gradient, noise)}
 
     arguments = selection.placeholders()
-    starting, start = trace(init, arguments=arguments, seed=_KEY)
+    starting, start = trace(init, arguments=arguments, seed=KEY_LIKE)
     if not start:
         return found
     given, drawn = {"arguments": arguments, "operands": start["results"]}, _drawn_like(found.needs)
@@ -293,7 +291,7 @@ def _trace_problem(selection: Selection, first: int, afresh: Afresh) -> ProblemG
 def _drawn_like(needs: Needs) -> Inputs:
     return Inputs(
         step=jax.ShapeDtypeStruct((), np.int32),
-        key=_KEY if needs.key else None,
+        key=KEY_LIKE if needs.key else None,
         batch=jax.ShapeDtypeStruct((needs.batch_size,), np.int32) if needs.batch_size else None,
         noise=jax.ShapeDtypeStruct((needs.noise,), np.float32) if needs.noise else None,
     )
@@ -316,11 +314,7 @@ def _trace_group(
         nonlocal scores
         scored = algorithm.score(state, seed)
         is_own = problem.own_step is not None
-        scores = (
-            _from_step.directions(problem, list(scored))
-            if is_own
-            else Objective(problem, None).scores
-        )
+        scores = _from_step.directions(problem, list(scored)) if is_own else directions(problem)
         return {
             "scores": [scored[name] for name, _ in scores],
             "params": algorithm.params(state),
@@ -349,11 +343,11 @@ def _trace_group(
 
             return trace(function, **swept, shared=getattr(problems.forms, role.__name__), **likes)
 
-        starting, start = traced(init, seed=_KEY)
+        starting, start = traced(init, seed=KEY_LIKE)
         stepping, stepped = traced(
             step, state=start["state"], **_drawn_like(problems.needs)._asdict()
         )
-        scoring, scored = traced(score, state=start["state"], seed=_KEY)
+        scoring, scored = traced(score, state=start["state"], seed=KEY_LIKE)
         counts = stepped["evaluations"] is not None
         return Group(
             problems=problems,

@@ -100,19 +100,17 @@ class Tile:
             results = self._shared(role, "results", status, states, **drawn)
             return [_slice(results, i) for i in indices]
 
-        def call(role: str, output: str, states: Any, results: Any, **given: Any) -> list[Any]:
-            return [
-                self._call(i, role, [output], status, state=states[i], shared=results[i], **given)[
-                    output
-                ]
-                for i in indices
-            ]
+        def read(output: str, states: list[Any], **given: Any) -> list[Any]:
+            """For each part, one output of its score graph."""
+            calls = (
+                self._call(i, "score", [output], status, state=states[i], **given) for i in indices
+            )
+            return [own[output] for own in calls]
 
         def init(seed: list[Any]) -> list[Any]:
-            none: list[Any] = [[] for _ in indices]
-            return call(
-                "init", "state", none, shared("init", none, seed=seed), effects=True, seed=seed
-            )
+            results = shared("init", [[] for _ in indices], seed=seed)
+            call = functools.partial(self._call, role="init", outputs=["state"], status=status)
+            return [call(i, effects=True, shared=results[i], seed=seed)["state"] for i in indices]
 
         def step(states: list[Any], inputs: Inputs) -> tuple[list[Any], Info]:
             given = {**inputs._asdict(), "step": self._form([inputs.step], 0)}
@@ -129,21 +127,18 @@ class Tile:
 
         def score(states: list[Any], seed: list[Any]) -> dict[str, Array]:
             if self._program.shared is None:
-                scores = stack(call("score", "scores", states, states, effects=True, seed=seed))
+                scores = stack(read("scores", states, effects=True, seed=seed))
             else:  # Each part would only pick out its own share.
                 scores = self._shared("score", "scores", status, states)
             return dict(zip(dict(self._program.rules.scores), lanes.to_arrays(scores), strict=True))
 
-        def params(states: list[Any]) -> list[Any]:
-            return call("score", "params", states, states)
-
         def checked(states: list[Any]) -> list[Any]:
             # A part that scores another point than its parameters has both, and so twice as many.
-            own = call("score", "checked", states, states)
+            own = read("checked", states)
             most = max(map(len, own))
             return stack([leaves * (most // max(len(leaves), 1)) for leaves in own])
 
-        return Algorithm(init, step, score, params, checked)
+        return Algorithm(init, step, score, functools.partial(read, "params"), checked)
 
     def _step(self, index: int, status: Status, **given: Any) -> Groups:
         step, early = self._parts[index].graphs.step, {}

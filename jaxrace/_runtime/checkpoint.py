@@ -13,9 +13,8 @@ from jaxrace._runtime.outputs import Arrays, Place
 from jaxrace._runtime.plan import steering
 from jaxrace._runtime.saved import Earlier, Saved
 
-_WAIT_PER_WRITE = (
-    20  # times the usual wait: by default, writing takes a fortieth of the time at most
-)
+# Times the usual wait. By default, writing then takes a fortieth of the time at most.
+_WAIT_PER_WRITE = 20
 _PIECE_BYTES = 32 << 20
 
 
@@ -99,8 +98,9 @@ class Checkpoint:
             # An accelerator's plan may take whole strides only.
             if all(x.can_start_at(step) for step in np.unique(piece.steps) for x in timelines):
                 rows = piece.fill(self._arrays, earlier.steps)
-                rows = rows[piece.runs[rows].argsort()] if piece.states.size else rows[:0]
-                earlier.saved += [Saved(piece.runs[rows], rows, piece.states)] * bool(len(rows))
+                if piece.states.size and len(rows):
+                    rows = rows[piece.runs[rows].argsort()]
+                    earlier.saved.append(Saved(piece.runs[rows], rows, piece.states))
             self._folder.release_memory()
         self._forget(lambda name, runs: (reached[name] < earlier.steps.flat[runs]).all())
         execution.earlier = earlier

@@ -258,15 +258,13 @@ class Execution:
                         block.close(arrays, slice(at.stop, None))
                         running.remove(block)
                         done.append(block)
+                if pace:
+                    pace.learn(now - time.first, slowest)
                 if not running:
                     break
                 self._progress[index] = max(self._progress[index], now / steps)
-                if pace:
-                    pace.learn(now - time.first, slowest)
                 if listener:
                     listener(index, now, done, running)
-        if pace:
-            pace.learn(now - time.first, slowest)
         return True
 
     def _blocks(

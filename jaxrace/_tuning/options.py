@@ -11,6 +11,7 @@ import optax
 
 from jaxrace import _options
 from jaxrace._arguments import as_real, finite_number, is_list, name_of, suggestion, whole_number
+from jaxrace._objective import directions
 from jaxrace._result.lookup import no_direction
 from jaxrace._result.names import check_names
 from jaxrace._sweep import Sweep
@@ -64,8 +65,7 @@ def scoring_of(problem: Problem) -> tuple[dict[str, str | None], bool]:
     """A problem's metrics with their directions, the default first, and whether it is on data."""
     if problem.better:
         return dict(problem.better), False
-    ways = {"loss": "lower", **{each.name: each.better for each in problem.metrics}}
-    metrics = {prefix + name: way for prefix in problem.scored for name, way in ways.items()}
+    metrics = dict(directions(problem))
     first = "val_loss" if "val_loss" in metrics else "loss"
     return {first: "lower", **metrics}, problem.data is not None
 
