@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrace._arguments import finite_number, is_traced, whole_number
+from jaxrace._values import SETS
 from jaxrace.problems._points import leaf_name
 
 Split = Sequence[float] | Mapping[str, Any] | None
 EvalSize = int | str | Mapping[str, int | str] | None
 
-_SETS = {"": "training", "val_": "validation", "test_": "test"}
 _PREFIXES = {"train": "", "val": "val_", "test": "test_"}
 # Enough for the shape of a training curve that ranks nothing, at the cost of a few steps.
 _TRAINING_SAMPLE = 512
@@ -44,7 +44,7 @@ def prepare(
     for prefix, rows in members.items():
         if not len(rows):
             raise ValueError(
-                f"split={split!r} leaves the {_SETS[prefix]} set empty: {_first_leaf(arrays)} "
+                f"split={split!r} leaves the {SETS[prefix]} set empty: {_first_leaf(arrays)} "
                 f"has only {examples} examples."
             )
     training = len(members[""])
@@ -77,7 +77,7 @@ def prepare(
 def split_rows(examples: int, split: Sequence[float] | None, seed: int) -> dict[str, np.ndarray]:
     """The rows of each set, shuffled, by the prefix of its scores."""
     shuffled = random_state("split_seed", seed).permutation(examples)
-    return dict(zip(_SETS, np.split(shuffled, _cuts(split, examples)), strict=False))
+    return dict(zip(SETS, np.split(shuffled, _cuts(split, examples)), strict=False))
 
 
 def _given_sets(train: Any, given: Mapping[str, Any]) -> dict[str, Any]:
