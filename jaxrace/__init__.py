@@ -23,6 +23,7 @@ from jaxrace.optimizers import (
 if TYPE_CHECKING:
     from jaxrace import presets, problems, stats
     from jaxrace._explore import explore
+    from jaxrace._plan import Plan, plan
     from jaxrace._race import race
     from jaxrace._result.merge import merge
     from jaxrace._result.result import Result
@@ -38,6 +39,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Comparison",
     "Interrupted",
+    "Plan",
     "Problem",
     "Result",
     "Run",
@@ -61,6 +63,7 @@ __all__ = [
     "momentum",
     "nesterov",
     "optimizers",
+    "plan",
     "presets",
     "problems",
     "race",
@@ -79,6 +82,7 @@ _LAZY_NAMES = {
     "_run": ("Run", "run"),
     "_explore": ("explore",),
     "_race": ("race",),
+    "_plan": ("Plan", "plan"),
     "_runtime.unfinished": ("Interrupted",),
     "_result.merge": ("merge",),
     "_result.result": ("Result",),

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 
 import jaxrace
 from jaxrace import presets, problems
 from jaxrace._arguments import suggestion, whole_number
+from jaxrace._options import in_float64
 
 _CLASSIC_NOISE = 0.5
 _CLASSIC_STEPS = [0, 1, 5, 25, 100, 200, 400]
@@ -94,7 +94,7 @@ def _run(options: argparse.Namespace) -> None:
         classic = presets.classic_race(steps)
         _print_classic(classic, steps)
     print(f"Tuning the learning rate from {rates[0]:g} to {rates[-1]:g}\n", flush=True)
-    with jax.enable_x64(True) if classic else contextlib.nullcontext():
+    with in_float64() if classic else contextlib.nullcontext():
         study = jaxrace.compare(problem, entries, steps=steps, seeds=seeds, report_seeds=seeds)
     print(study)
     if classic:

@@ -166,6 +166,15 @@ def directions(problem: Problem) -> tuple[tuple[str, Better], ...]:
     return tuple((prefix + name, way) for prefix in problem.scored for name, way in named)
 
 
+def matmul_precision(problem: Problem) -> str | None:
+    """The user's setting; or else full precision, unless the problem trains on data.
+
+    A card's default keeps three digits, at which no solver converges. Networks do with those.
+    """
+    chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return chosen or ("highest" if problem.data is None else None)
+
+
 def initial(problem: Problem, seed: Array) -> tuple[Tree, Tree]:
     """The parameters, in the user's dtypes, and the model's state."""
     key: Any = None if problem.init is None else _random.stream(seed, _random.Stream.START)

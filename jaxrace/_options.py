@@ -150,6 +150,16 @@ def as_devices(devices: Any) -> tuple[list[Any], bool]:
 
 
 @contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """On the default device, or on the CPU in place of a TPU, which only emulates float64."""
+    with contextlib.ExitStack() as stack:
+        if as_devices(None)[0][0].platform == "tpu":
+            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+        stack.enter_context(jax.enable_x64(True))
+        yield
+
+
+@contextlib.contextmanager
 def blaming(title: str, sweep: Sweep | None = None) -> Iterator[None]:
     """Put the name of an entry or a problem before the message of an error raised within."""
     try:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import jax
 import numpy as np
 
+import jaxrace
 from jaxrace import _options
 from jaxrace._compiler import compat, kernel
 from jaxrace._compiler.cache import Settings
@@ -19,7 +20,7 @@ from jaxrace._forms import size_in_bytes
 from jaxrace._progress import Progress
 from jaxrace._runtime import machine, outputs, saved
 from jaxrace._runtime.execute import Execution
-from jaxrace._runtime.hosts import Hosts, all_processes
+from jaxrace._runtime.hosts import Hosts, Meetings, all_processes
 from jaxrace._runtime.machine import Machine
 from jaxrace._runtime.memory import fit
 from jaxrace._runtime.plan import Job, Request, steering
@@ -97,26 +98,55 @@ def race(
     """
     compat.warn_of_debuggers()
     with compat.plain_settings():
-        limit = None if memory is None else _options.as_bytes(memory)
-        local, is_shared = _options.as_devices(devices)
-        in_memory = int(_SHARE_FOR_RESULT * machine.host_memory())
-        setup = set_up(
+        planned = prepare(
             problem,
             entries,
-            steps=steps,
-            seeds=seeds,
-            record=record,
-            keep=keep,
-            target=target,
-            resume=resume,
-            room=in_memory if checkpoint is None else max(in_memory, _disk_room(checkpoint)),
+            steps,
+            seeds,
+            record,
+            keep,
+            target,
+            resume,
+            checkpoint,
+            memory,
+            devices,
         )
-        hosts = all_processes() if is_shared else Hosts()
-        spills = checkpoint is not None and setup.result_bytes > min(in_memory, limit or in_memory)
-        return _Race(setup, local, limit, hosts, checkpoint).run(spills, progress)
+        return planned.run(progress)
 
 
-class _Race:
+def prepare(
+    problem: object,
+    entries: object,
+    steps: object,
+    seeds: object,
+    record: object,
+    keep: object,
+    target: object,
+    resume: object,
+    checkpoint: object,
+    memory: object,
+    devices: object,
+) -> "Race":
+    """Check, trace and plan the arguments of `race`."""
+    limit = None if memory is None else _options.as_bytes(memory)
+    local, is_shared = _options.as_devices(devices)
+    in_memory = int(_SHARE_FOR_RESULT * machine.host_memory())
+    setup = set_up(
+        problem,
+        entries,
+        steps=steps,
+        seeds=seeds,
+        record=record,
+        keep=keep,
+        target=target,
+        resume=resume,
+        room=in_memory if checkpoint is None else max(in_memory, _disk_room(checkpoint)),
+    )
+    spills = checkpoint is not None and setup.result_bytes > min(in_memory, limit or in_memory)
+    return Race(setup, local, limit, all_processes() if is_shared else Hosts(), checkpoint, spills)
+
+
+class Race:
     """A setup, planned for this machine."""
 
     def __init__(
@@ -126,15 +156,16 @@ class _Race:
         memory: int | None,
         hosts: Hosts,
         checkpoint: Any,
+        spills: bool,
     ) -> None:
-        self._setup, self._hosts, field, trunk = setup, hosts, setup.field, setup.trunk
+        self._spills = spills
+        self.setup, self.hosts, field, trunk = setup, hosts, setup.field, setup.trunk
         settings = [Settings.current(device) for device in devices]
-        self._settings = settings[0]
+        self._settings, self.device = settings[0], devices[0]
         _refuse_unlike_hosts(setup, settings[0], hosts)
         self._folder = None if checkpoint is None else _open_folder(checkpoint, setup, settings[0])
         here = _this_machine(settings, memory, hosts)
         self._machine = _planned_for(self._folder, here, hosts)
-        field.refuse_infinite_starts(settings[0])
         request = Request(
             record=setup.record,
             first_step=trunk.step if trunk else 0,
@@ -147,26 +178,26 @@ class _Race:
         def execute(jobs: list[Job]) -> Execution:
             return Execution(jobs, field.seeds, setup.target, settings, hosts.size)
 
-        self._execution, at_once = fit(setup.merged(), request, self._machine, execute)
-        self._execution.earlier = self._starts = trunk.earlier if trunk else None
+        self.execution, at_once = fit(setup.merged(), request, self._machine, hosts, execute)
+        self.execution.earlier = self._starts = trunk.earlier if trunk else None
         # Workers follow this machine, which need not be the one that the plan was made for.
-        workers = here.workers // hosts.size * min(at_once, here.sharers) // here.sharers
-        self._workers = max(1, workers)
-        if planned := steering.get().planned:
-            planned(self._execution)
+        self._workers = max(1, min(at_once, here.sharers) if here.platform == "cpu" else at_once)
 
-    def run(self, spills: bool, progress: Any) -> "Result":
+    def run(self, progress: Any) -> "Result":
+        if not machine.can_run(self.device):
+            raise ValueError("These devices can only be compiled for. Pass them to jaxrace.plan.")
+        self.setup.field.refuse_infinite_starts(self._settings)
         setup, execution, folder, runs = (
-            self._setup,
-            self._execution,
+            self.setup,
+            self.execution,
             self._folder,
-            self._setup.field.runs,
+            self.setup.field.runs,
         )
         zeros: Any = np.zeros
         if folder is not None:
             folder.claim(self._machine._asdict())
             folder.describe(self._labels(None), setup.outputs)
-            zeros = folder.spill if spills else zeros
+            zeros = folder.spill if self._spills else zeros
         arrays = {x.name: zeros(runs + x.shape, x.dtype) for x in setup.outputs}
         setup.prefill(arrays)
 
@@ -192,22 +223,27 @@ class _Race:
         result = self._result(labels := self._labels(arrays), arrays, None)
         if folder is not None:
             folder.describe(labels, setup.outputs)
-            if spills:
+            if self._spills:
                 folder.publish(result.data, list(arrays))
         return result
 
     def _run_own_jobs(self, arrays: outputs.Arrays, report: Progress) -> None:
-        execution, mine = self._execution, self._hosts.share(len(self._execution.jobs))
+        execution, mine = self.execution, self.hosts.share(len(self.execution.jobs))
+        meetings = Meetings(self.hosts, steering.get().meeting_seconds)
+        duties = [meetings.attend_if_due]
+
+        def poll(share: float) -> None:
+            for duty in duties:
+                duty()
+            report(share)
+
         if self._folder is None:
-            execution.run(mine, arrays, self._workers, report)
+            execution.run(mine, arrays, self._workers, poll)
         else:
             from jaxrace._runtime.checkpoint import Checkpoint
 
-            def poll(share: float) -> None:
-                checkpoint.poll()
-                report(share)
-
             checkpoint = Checkpoint(self._folder, execution, arrays)
+            duties.append(checkpoint.poll)
             try:
                 execution.run(mine, arrays, self._workers, poll, checkpoint.offer)
             except BaseException:
@@ -216,16 +252,16 @@ class _Race:
                 raise
             checkpoint.flush()
         # A process that went on alone would leave the others waiting.
-        if self._hosts.gather([len(execution.failures)]).any() and not execution.failures:
+        if meetings.finish(len(execution.failures)) and not execution.failures:
             raise RuntimeError("A run failed in another process, whose error names it.")
 
     def _exchange(self, arrays: outputs.Arrays) -> None:
         """Give every process the runs of all."""
-        if self._hosts.size == 1:
+        if self.hosts.size == 1:
             return
         places, declared = (
-            list(map(self._execution.place, self._execution.jobs)),
-            self._setup.outputs,
+            list(map(self.execution.place, self.execution.jobs)),
+            self.setup.outputs,
         )
 
         def read(job: int) -> np.ndarray:
@@ -238,10 +274,10 @@ class _Race:
                 places[job].write(arrays[output.name], values)
 
         sizes = [math.prod(place.shape) * size_in_bytes(declared) for place in places]
-        self._hosts.exchange(sizes, read, write)
+        self.hosts.exchange(sizes, read, write)
 
     def _labels(self, arrays: outputs.Arrays | None) -> "xr.Dataset":
-        execution, setup = self._execution, self._setup
+        execution, setup = self.execution, self.setup
         is_deterministic = all(job.stands_for_all_seeds for job in execution.jobs)
         # Only running several seeds can show that a callback draws nothing.
         if arrays and not (is_deterministic or any(x.draws_anything for x in setup.field.groups)):
@@ -249,9 +285,9 @@ class _Race:
             is_deterministic = scores.shape[2] > 1 and bool((scores == scores[:, :, :1]).all())
         return setup.labels(
             deterministic=is_deterministic,
-            path="+".join(sorted(execution.paths())),
+            path="+".join(sorted({each.path for each in execution.programs().values()})),
             fallbacks=execution.fallbacks() or None,
-            device=self._settings.device.device_kind,
+            device=self.device.device_kind,
         )
 
     def _result(
@@ -261,26 +297,25 @@ class _Race:
         from jaxrace._result.outputs import with_variables
         from jaxrace._result.result import Result
 
-        field, data = self._setup.field, with_variables(labels, self._setup.outputs, arrays)
+        field, data = self.setup.field, with_variables(labels, self.setup.outputs, arrays)
         if kept is not None:
             chosen: dict[str, Any] = dict(zip(("problem", "config", "seed"), kept, strict=True))
             data = data.isel(chosen, missing_dims="ignore")
-        self._execution.earlier = None
-        source = Source(field.groups, self._execution, self._settings, self._starts, kept)
+        self.execution.earlier = None
+        source = Source(field.groups, self.execution, self._settings, self._starts, kept)
         return Result(data, entries=field.entries, source=source)
 
 
 def _this_machine(settings: Sequence[Settings], memory: int | None, hosts: Hosts) -> Machine:
+    """The least that any host has, so that all make the same plan."""
     own = machine.resources([each.device for each in settings], memory)
-    workers, sharers, memory_bytes = hosts.gather(own).min(axis=0).tolist()
     platform, has_kernel = steering.get().platform, steering.get().has_kernel
-    return Machine(
-        platform=platform or settings[0].device.platform,
-        has_kernel=kernel.runs_on(settings[0]) if has_kernel is None else has_kernel,
-        workers=workers * hosts.size,
-        sharers=sharers,
-        memory=memory_bytes,
-    )
+    has_kernel = kernel.runs_on(settings[0]) if has_kernel is None else has_kernel
+    if platform:  # Each device stands for an accelerator.
+        own = len(settings), 1, own[2]
+    *sizes, has_kernel = hosts.gather([*own, has_kernel]).min(axis=0).tolist()
+    platform = platform or settings[0].device.platform
+    return Machine(platform, bool(has_kernel), sizes[0] * hosts.size, *sizes[1:])
 
 
 def _planned_for(folder: "Folder | None", here: Machine, hosts: Hosts) -> Machine:
@@ -313,10 +348,21 @@ def _open_folder(path: Any, setup: Setup, settings: Settings) -> "Folder":
 
 
 def _refuse_unlike_hosts(setup: Setup, settings: Settings, hosts: Hosts) -> None:
-    if hosts.size > 1:
-        word = int(str(digest(setup.identity(settings)))[:15], 16)
-        if (hosts.gather([word]) != word).any():
+    if hosts.size == 1:
+        return
+    device, versions = settings.device, (jaxrace.__version__, jax.__version__)
+    facts = {
+        "call race with the same arguments": setup.identity(settings),
+        f"have the same kind of device, and this one has {device.device_kind}": device.device_kind,
+        f"have the same versions of jaxrace and JAX, and this one has {versions}": versions,
+    }
+    words = [int(str(digest(fact))[:15], 16) for fact in facts.values()]
+    # Other versions may trace the same arguments otherwise, so that cause is named first.
+    for demand, differs in reversed(
+        [*zip(facts, np.ptp(hosts.gather(words), axis=0), strict=True)]
+    ):
+        if differs:
             raise ValueError(
-                "Under jax.distributed every process must call race with the same arguments. For "
-                "a race of this process alone, pass devices=jax.local_devices()."
+                f"Under jax.distributed every process must {demand}. For a race of this process "
+                "alone, pass devices=jax.local_devices()."
             )

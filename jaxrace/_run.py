@@ -14,7 +14,7 @@ from jaxrace._compiler.graph import from_jaxpr
 from jaxrace._compiler.hazards import hazards
 from jaxrace._forms import Tree, is_key, reveal_objects, settle
 from jaxrace._from_optax import from_optax
-from jaxrace._objective import Objective, directions
+from jaxrace._objective import Objective, directions, matmul_precision
 from jaxrace.problems import Problem
 
 
@@ -72,7 +72,8 @@ def run(problem: Problem, optimizer: object, key: jax.Array, *, steps: int) -> R
         names = list(jax.eval_shape(lambda: algorithm.score(algorithm.init(seed), seed)))
         return _scan(algorithm, Rules(_from_step.directions(problem, names), False), seed, inputs)
 
-    return settle(attempt)
+    with jax.default_matmul_precision(matmul_precision(problem)):
+        return settle(attempt)
 
 
 def _scan(algorithm: Algorithm, rules: Rules, seed: jax.Array, inputs: Inputs) -> Run:

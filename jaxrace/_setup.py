@@ -197,6 +197,7 @@ class Setup:
             "entry_fingerprints": fingerprints,
             "examples": _distinct(dict(each.examples) for each in field.titles),
             "half_precision": _distinct(each.half_precision for each in field.titles),
+            "matmul_precision": "+".join(sorted({x.precision or "default" for x in field.titles})),
             "default_metrics": _own_rankings(field),
             "leaves": outputs.leaves(field.groups[0].params) if has_params else None,
             "state_forms": field.state_forms if "state" in self.keep else None,

@@ -3,11 +3,11 @@
 import random
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
 from jaxrace import optimizers, problems
 from jaxrace._arguments import whole_number
+from jaxrace._options import in_float64
 from jaxrace._race import race
 from jaxrace._sweep import Sweep, sweep
 
@@ -48,7 +48,7 @@ def classic_race(steps: int = 400) -> "Result":
         [stream.gauss(0, _CLASSIC_NOISE) for _ in range(count)], (-1, len(entries), 2)
     )
     replayed = problems.replay(dict(zip(entries, noise.swapaxes(0, 1), strict=True)))
-    with jax.enable_x64(True):
+    with in_float64():
         return race(problems.rosenbrock(start=(-1.5, 2.0), noise=replayed), entries, steps=steps)
 
 

@@ -4,12 +4,12 @@ import doctest
 import functools
 import importlib
 import inspect
+import json
 import pkgutil
 import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-import nbformat
 import pytest
 
 import jaxrace
@@ -24,8 +24,8 @@ FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 def read(path):
     if path.suffix == ".ipynb":
-        cells = nbformat.read(path, as_version=4).cells
-        return "\n\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+        cells = json.loads(path.read_bytes())["cells"]
+        return "\n\n".join("".join(x["source"]) for x in cells if x["cell_type"] == "markdown")
     return path.read_text(encoding="utf-8")
 
 

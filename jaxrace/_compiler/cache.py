@@ -37,6 +37,9 @@ class Settings(NamedTuple):
         config: Any = jax.config
         return cls(config.jax_enable_x64, config.jax_threefry_partitionable, device)
 
+    def style(self, on_cpu: Style) -> str:
+        return on_cpu if self.device.platform == "cpu" else self.device.platform
+
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         with (
@@ -72,6 +75,7 @@ def compiled(
     arguments: tuple[Any, ...],
     settings: Settings,
     style: Style = "one core",
+    donated: tuple[int, ...] = (),
 ) -> jax.stages.Compiled:
     """`function(static, ...)`, compiled for arguments of these shapes."""
     leaves, structure = jax.tree.flatten(arguments)
@@ -79,22 +83,21 @@ def compiled(
 
     def compile_it() -> jax.stages.Compiled:
         with settings.applied():
-            place = jax.device_put(False, settings.device).sharding
+            place, chosen = compat.on_one_device(settings.device), style
             likes = [jax.ShapeDtypeStruct(*kind, sharding=place) for kind in kinds]
-            is_cpu, chosen = settings.device.platform == "cpu", style
+            jit = functools.partial(jax.jit, out_shardings=place, donate_argnums=donated)
             with _lowering:
-                traced = jax.jit(functools.partial(function, static), out_shardings=place).trace(
-                    *(stand_ins := jax.tree.unflatten(structure, likes))
-                )
-                if is_cpu:
-                    traced, chosen = _without_deadlocks(traced, stand_ins, place, style)
+                stand_ins = jax.tree.unflatten(structure, likes)
+                traced = jit(functools.partial(function, static)).trace(*stand_ins)
+                if settings.device.platform == "cpu":
+                    traced, chosen = _without_deadlocks(traced, stand_ins, jit, style)
                 lowered = traced.lower()
-            return compat.compile_for_cpu(lowered, chosen) if is_cpu else lowered.compile()
+            return compat.compile_as(lowered, settings.style(chosen))
 
     return once((function, static, structure, kinds, settings), compile_it)
 
 
-def _without_deadlocks(traced: Any, likes: Any, place: Any, style: Style) -> tuple[Any, Style]:
+def _without_deadlocks(traced: Any, likes: Any, jit: Any, style: Style) -> tuple[Any, Style]:
     """Keep LAPACK and FFT from waiting on XLA's pool of threads while they occupy one of them."""
     if not _uses(traced.jaxpr.jaxpr, {"fft", *rewrite.LAPACK}):
         return traced, style
@@ -108,7 +111,7 @@ def _without_deadlocks(traced: Any, likes: Any, place: Any, style: Style) -> tup
         results = safe(constants=constants, operands=jax.tree.leaves(arguments))["results"]
         return jax.tree.unflatten(jax.tree.structure(traced.out_info), results)
 
-    return jax.jit(call, out_shardings=place).trace(*likes), style
+    return jit(call).trace(*likes), style
 
 
 def _uses(jaxpr: Any, primitives: set[str]) -> bool:

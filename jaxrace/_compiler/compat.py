@@ -24,10 +24,12 @@ _TUNED = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 _NO_THREADS = {"xla_cpu_multi_thread_eigen": False}
-CPU_OPTIONS: dict[Style, dict[str, Any]] = {
+OPTIONS: dict[str, dict[str, Any]] = {  # by style, or by accelerator
     "hasty": {"xla_backend_optimization_level": 0, **_NO_THREADS},
     "all cores": _TUNED,
     "one core": {**_TUNED, **_NO_THREADS, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
+    # Otherwise XLA chooses kernels by timing them, and adds in the order that threads arrive.
+    "gpu": {"xla_gpu_deterministic_ops": True},
 }
 
 # These settings only check or forbid things. None changes a number, so a race can set them aside.
@@ -68,9 +70,9 @@ def warn_of_debuggers() -> None:
         )
 
 
-def compile_for_cpu(lowered: jax.stages.Lowered, style: Style) -> jax.stages.Compiled:
+def compile_as(lowered: jax.stages.Lowered, style: str) -> jax.stages.Compiled:
     """XLA's options come and go. One that has gone costs only its own share of the speed."""
-    options = {name: x for name, x in CPU_OPTIONS[style].items() if name not in _rejected}
+    options = {name: x for name, x in OPTIONS.get(style, {}).items() if name not in _rejected}
     try:
         return lowered.compile(options)
     except jax.errors.JaxRuntimeError:
@@ -78,11 +80,11 @@ def compile_for_cpu(lowered: jax.stages.Lowered, style: Style) -> jax.stages.Com
         if not rejected:
             raise
     _rejected.update(rejected)
-    return compile_for_cpu(lowered, style)
+    return compile_as(lowered, style)
 
 
-def rejected_options(style: Style) -> list[str]:
-    return sorted(_rejected.intersection(CPU_OPTIONS[style]))
+def rejected_options(style: str) -> list[str]:
+    return sorted(_rejected.intersection(OPTIONS.get(style, ())))
 
 
 def _is_accepted(name: str, value: Any) -> bool:
@@ -91,6 +93,12 @@ def _is_accepted(name: str, value: Any) -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def on_one_device(device: Any) -> jax.sharding.Sharding:
+    """JAX 0.12 deprecates the class for the function."""
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(device)
 
 
 def as_one_function(function: Callable[..., Any], *inputs: Any) -> tuple[Any, Any]:

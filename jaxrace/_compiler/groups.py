@@ -19,7 +19,7 @@ from jaxrace._compiler.selection import Selection, trace_selections
 from jaxrace._compiler.trace import Afresh, Traced, trace
 from jaxrace._forms import Tree, like, plain_likes, settle, size_in_bytes
 from jaxrace._from_optax import from_optax
-from jaxrace._objective import Objective, directions, initial, to_master
+from jaxrace._objective import Objective, directions, initial, matmul_precision, to_master
 from jaxrace._random import KEY_LIKE, Needs
 from jaxrace._sweep import Sweep
 from jaxrace.problems import Problem, _data
@@ -61,6 +61,7 @@ class ProblemGroup:
     user_params: Tree = None
     examples: tuple[tuple[str, tuple[int, int]], ...] = ()
     recording: Any = None  # replayed noise
+    precision: str | None = None  # of matrix products, unless it is the device's default
 
     @property
     def is_function(self) -> bool:
@@ -236,13 +237,13 @@ def _trace_problem(selection: Selection, first: int, afresh: Afresh) -> ProblemG
             raise TypeError(f"A Problem is needed, not {type(problem).__name__}.")
         is_named_by_tracers = "Tracer" in problem.name
         name = name_of(selection.sweep.factory) if is_named_by_tracers else problem.name
-        found = replace(found, name=name)
+        found = replace(found, name=name, precision=matmul_precision(problem))
         if problem.own_step is not None:
             return {}
         recording = problem.noise.draws if isinstance(problem.noise, Replay) else None
         if is_traced(recording):
             raise TypeError("Replayed noise cannot depend on a traced argument.")
-        with afresh(problem):
+        with afresh(problem), jax.default_matmul_precision(found.precision):
             params, model = initial(problem, seed)
         user_params, sizes = jax.tree.map(like, params), dict(problem.set_sizes)
         scored = problem.scored.items() if sizes else ()
@@ -276,8 +277,9 @@ def _trace_problem(selection: Selection, first: int, afresh: Afresh) -> ProblemG
     if not start:
         return found
     given, drawn = {"arguments": arguments, "operands": start["results"]}, _drawn_like(found.needs)
-    scoring, scores = trace(score, **given)
-    stepping, stepped = trace(step, **given, key=drawn.key, batch=drawn.batch)
+    with jax.default_matmul_precision(found.precision):
+        scoring, scores = trace(score, **given)
+        stepping, stepped = trace(step, **given, key=drawn.key, batch=drawn.batch)
     gradient = None if drawn.noise is None else stepped["gradient"]
     noising, _ = trace(add_noise, arguments=arguments, gradient=gradient, noise=drawn.noise)
     return replace(
@@ -359,7 +361,8 @@ def _trace_group(
             params=scored["params"],
         )
 
-    return settle(attempt)
+    with jax.default_matmul_precision(problems.precision):
+        return settle(attempt)
 
 
 def merge(groups: Sequence[Group]) -> list[Group]:

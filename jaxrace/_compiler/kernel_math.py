@@ -5,7 +5,9 @@ its `not` fails on vectors. Operands
 here are float32, int32 or bool, and each is a scalar or a vector over runs.
 """
 
+import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxrace._compiler.graph import Op
+from jaxrace._compiler.graph import Graph, Op
 
 _NATIVE = """abs add and clamp cos div eq exp exp2 ge gt le log log2 logistic lt max min mul ne
 neg one_minus_square or rsqrt sin sqrt square sub tanh xor""".split()  # noqa: SIM905
+
+QUICK = "instruction"  # a parameter of ours, which names the one to use for an operation
+_LEAST_EPS = 1e-10  # The root of a subnormal number is a hundredth of its rounding.
+_LEAST_NORMAL = float(np.finfo(np.float32).tiny)
 
 _f32, _i32 = np.float32, np.int32
 _INF, _NAN, _LN2 = _f32(np.inf), _f32(np.nan), _f32(np.log(2))
@@ -36,7 +42,47 @@ def apply(op: Op, *operands: Any) -> jax.Array:
         )
     operands = _alike(*operands)
     rewrite = _REWRITES.get(op.primitive.name)
+    op = op._replace(params={name: x for name, x in op.params.items() if name != QUICK})
     return op(*operands) if rewrite is None else rewrite(*operands, **op.params)
+
+
+def with_quick_roots(graph: Graph) -> Graph:
+    """Mark the steps of `a / (gain * sqrt(v) + eps)` and `rsqrt(v + eps)` as one instruction each.
+
+    They take up to eight otherwise, to allow for subnormal numbers. Here `eps` hides those.
+    """
+    makers = {op.outputs[0]: op for op in graph.ops}
+    uses = Counter(name for op in graph.ops for name in op.inputs)
+    uses.update(name for names in graph.outputs.values() for name in names)
+
+    def made_by(primitive: str, *names: int) -> list[Op]:
+        return [makers[x] for x in names if x in makers and makers[x].primitive.name == primitive]
+
+    def is_eps(name: int, least: float) -> bool:
+        floors = (x for op in made_by("add", name) for x in op.inputs)  # as in our own Adam
+        return any(1 >= graph.literals.get(x, 0) >= least for x in (name, *floors))
+
+    def before_eps(name: int, least: float) -> list[int]:
+        pairs = (pair for op in made_by("add", name) for pair in (op.inputs, op.inputs[::-1]))
+        return [x for x, eps in pairs if is_eps(eps, least)]
+
+    def roots(divisor: int, least: float) -> list[Op]:
+        terms = [x for x in before_eps(divisor, least) if uses[x] == 1]
+        return made_by("sqrt", *terms, *(x for op in made_by("mul", *terms) for x in op.inputs))
+
+    marks = {}
+    for op in graph.ops:
+        if op.primitive.name == "rsqrt" and before_eps(op.inputs[0], _LEAST_EPS):
+            marks[op.outputs] = "rsqrt"
+        if op.primitive.name == "div" and roots(op.inputs[1], _LEAST_NORMAL):
+            marks[op.outputs] = "rcp"
+            hidden = (x for x in roots(op.inputs[1], _LEAST_EPS) if uses[x.outputs[0]] == 1)
+            marks |= {root.outputs: "sqrt" for root in hidden}
+    ops = [
+        op._replace(params={**op.params, QUICK: marks[op.outputs]}) if op.outputs in marks else op
+        for op in graph.ops
+    ]
+    return dataclasses.replace(graph, ops=ops)
 
 
 def _alike(*operands: Any) -> tuple[Any, ...]:

@@ -22,6 +22,7 @@ from jaxrace._compiler.lane_rules import Cells, Inexpressible
 
 # Past this many scalars or operations, lanes take longer to compile than they can repay.
 MOST_OPERATIONS = 4500
+TOO_LARGE = f"it has more than the {MOST_OPERATIONS:,} numbers or operations that lanes can hold"
 
 _DTYPES = set(map(np.dtype, (bool, np.int32, np.int64, np.uint32, np.float32, np.float64)))
 
@@ -65,7 +66,7 @@ def to_arrays(tree: Any) -> Any:
 def call(graph: Graph, shared: frozenset[int], /, **groups: list[Lanes]) -> dict[str, list[Lanes]]:
     """What `graph(**groups)` gives, for a graph that `to_lanes` accepts."""
     scalar = to_lanes(graph, shared)
-    assert scalar is not None
+    assert isinstance(scalar, Graph)
     results = scalar(**{group: jax.tree.leaves(arrays) for group, arrays in groups.items()})
 
     def regroup(elements: Any, names: Sequence[int]) -> list[Lanes]:
@@ -76,8 +77,8 @@ def call(graph: Graph, shared: frozenset[int], /, **groups: list[Lanes]) -> dict
 
 
 @functools.lru_cache(maxsize=1024)
-def to_lanes(graph: Graph, shared: frozenset[int] = frozenset()) -> Graph | None:
-    """`graph` with each array replaced by its elements in order, or None if that cannot be done.
+def to_lanes(graph: Graph, shared: frozenset[int] = frozenset()) -> Graph | str:
+    """`graph` with each array replaced by its elements in order, or why that cannot be done.
 
     Args:
         shared: Inputs that hold one value for all runs, such as a step count.
@@ -91,8 +92,8 @@ def to_lanes(graph: Graph, shared: frozenset[int] = frozenset()) -> Graph | None
         writer.shared.update(*(cells[name].flat for name in shared))
         inputs = {group: [cells[name] for name in names] for group, names in graph.inputs.items()}
         outputs = writer.evaluate(graph, **inputs)
-    except Inexpressible:
-        return None
+    except Inexpressible as error:
+        return str(error)
     return writer.builder.finish(_flatten(inputs), _flatten(outputs))
 
 
@@ -113,7 +114,7 @@ class _Writer:
 
     def cells(self, kind: Type) -> Cells:
         if 0 in _check(kind).shape:
-            raise Inexpressible
+            raise Inexpressible("it has an empty array, which lanes cannot hold")
         names = [self.builder.value(Type((), kind.dtype)) for _ in range(math.prod(kind.shape))]
         return np.array(names, np.int64).reshape(kind.shape)
 
@@ -138,9 +139,13 @@ class _Writer:
         for op in graph.ops:
             rule = lane_rules.RULES.get(op.primitive.name)
             if rule is None or op.has_effects:
-                raise Inexpressible
+                raise Inexpressible(f"it uses {op.primitive.name}, which lanes lack")
             kinds = [_check(graph.types[name]) for name in op.outputs]
-            results = rule(self, op, kinds, *(values[name] for name in op.inputs))
+            try:
+                results = rule(self, op, kinds, *(values[name] for name in op.inputs))
+            except Inexpressible as error:
+                reason = str(error) or f"lanes cannot express its {op.primitive.name}"
+                raise Inexpressible(reason) from None
             results = results if op.primitive.multiple_results else [results]
             values.update(zip(op.outputs, map(np.asarray, results), strict=True))
         return {group: [values[name] for name in names] for group, names in graph.outputs.items()}
@@ -178,7 +183,7 @@ class _Writer:
     def _append(self, op: Op, dtype: Any, inputs: tuple[int, ...]) -> int:
         # Some of these will prove unused, so allow more than the finished graph may hold.
         if len(self.builder.ops) > 2 * MOST_OPERATIONS:
-            raise Inexpressible
+            raise Inexpressible(TOO_LARGE)
         name = self.builder.value(Type((), dtype))
         self.builder.ops.append(Op(op.primitive, op.params, inputs, (name,)))
         if self._is_shared(*inputs):
@@ -218,8 +223,10 @@ class _Writer:
 
 
 def _check(kind: Type) -> Type:
-    if kind.dtype not in _DTYPES or math.prod(kind.shape) > MOST_OPERATIONS:
-        raise Inexpressible
+    if kind.dtype not in _DTYPES:
+        raise Inexpressible(f"it computes in {kind.dtype}, which lanes lack")
+    if math.prod(kind.shape) > MOST_OPERATIONS:
+        raise Inexpressible(TOO_LARGE)
     return kind
 
 

@@ -13,8 +13,22 @@ from jaxrace import _random
 from jaxrace._algorithm import NEVER, Array, RunState, Status, first_status, or_worst
 from jaxrace._compiler import compat
 from jaxrace._compiler.lanes import to_arrays
-from jaxrace._compiler.program import Constants, Draws, Program, Records, Rows, Slice, noise_order
+from jaxrace._compiler.program import (
+    Advanced,
+    Constants,
+    Draws,
+    Program,
+    Records,
+    Rows,
+    Slice,
+    noise_order,
+    of_part,
+)
 from jaxrace._compiler.tile import Tile
+
+# A gradient's square overflows from 1e19 up, which takes a large loss. Smaller ones that never
+# change are common, at tiny rates, and not worth compiling a check for.
+STEEP_LOSS = 1e9
 
 
 def draw(spec: tuple[_random.Needs, int], seeds: Array, first: Array) -> Draws:
@@ -52,26 +66,34 @@ def squared_gradients(
     return sum(jnp.sum(abs(x) ** 2, range(3, x.ndim)) for x in gradient)
 
 
-def advance(program: Program, *inputs: Any) -> tuple[RunState, Records, Any]:
-    """Take every run in the block through one slice of time. Ignore the third result.
+def advance(program: Program, *inputs: Any) -> Advanced:
+    """Take every run in the block through one slice of time.
 
     Args:
         inputs: Those of `in_tiles`.
     """
     if not program.one_function:
-        return *_advance(program, *inputs), None
+        return _advance(program, *inputs)
     advanced, used = compat.as_one_function(functools.partial(_advance, program), *inputs)
-    return *advanced, used
+    return advanced._replace(used=used)
 
 
-def _advance(program: Program, *inputs: Any) -> tuple[RunState, Records]:
+def _advance(program: Program, *inputs: Any) -> Advanced:
     through_time, time = in_tiles, inputs[-1]
     if program.kernel:
         from jaxrace._compiler.mosaic import advance as through_time
     run, (scores, path) = through_time(program, *inputs)
     alive = time.stops < run.status.diverged[..., None]
     pairs = zip(scores, program.rules.scores, strict=True)
-    return run, Records([or_worst(x, alive, better) for x, (_, better) in pairs], path)
+    records = Records([or_worst(x, alive, better) for x, (_, better) in pairs], path)
+    if not (program.on_accelerator and program.shared):
+        return Advanced(run, records)
+    is_large = ((abs(scores[0]) > STEEP_LOSS) & time.recorded).any(axis=-1)
+    for i, state in enumerate(program.unpacked(run.state, of_part)):
+        leaves = (x for x, same in zip(state, program.parts[i].same, strict=True) if not same)
+        infinite = (jnp.isinf(x).any(range(2, x.ndim)) for x in leaves)
+        is_large = is_large.at[i].set(functools.reduce(jnp.logical_or, infinite, is_large[i]))
+    return Advanced(run, records, (is_large & run.status.alive).any())
 
 
 def in_tiles(
@@ -153,18 +175,22 @@ def _through_time(
         noise = [pick(x, order) for x in drawn.noise]
         return Draws(list(map(pick, drawn.key)), list(map(pick, drawn.batch)), noise)
 
-    def step(index: Array, ahead: tuple[RunState, Draws]) -> tuple[RunState, Draws]:
+    def step(stop: Array, index: Array, ahead: tuple[RunState, Draws]) -> tuple[RunState, Draws]:
         # Draws are fetched a step ahead, which keeps their large buffer out of the arithmetic.
         # XLA would otherwise take that for heavy work, and break up the loop to share it out.
         moved = tile.advance(ahead[0]._replace(step=index), ahead[1])
-        return moved._replace(step=None), drawn_at(index + 1)  # The loop counts already.
+        moved = moved._replace(step=None)  # The loop counts already.
+        if program.stride and program.stride.is_masked:
+            moved = jax.tree.map(functools.partial(jnp.where, index < stop), moved, ahead[0])
+        return moved, drawn_at(index + 1)
 
     def segment(run: RunState, end: tuple[Array, Array]) -> tuple[RunState, Records]:
         (stop, recorded), now, alive = end, run.step, run.status.alive.any()
-        first = run._replace(step=None), drawn_at(now)
-        run = _loop(program, now, jnp.where(alive, stop, now), step, first)[0]._replace(step=stop)
+        first, turn = (run._replace(step=None), drawn_at(now)), functools.partial(step, stop)
+        run = _loop(program, now, jnp.where(alive, stop, now), turn, first)[0]._replace(step=stop)
         observe = functools.partial(tile.observe, run, seeds)
-        if program.in_lanes:  # Scoring costs less here than a branch would.
+        # Scoring then costs less than a branch would.
+        if program.in_lanes or (program.stride and program.stride.always_scores):
             status, records = observe()
             status = jax.tree.map(functools.partial(jnp.where, recorded), status, run.status)
         else:
@@ -178,9 +204,7 @@ def _through_time(
 
 
 def _blank(program: Program) -> Records:
-    graph, axes = program.parts[0].graphs.score, (len(program.parts), *program.tile.axes)
-    groups = graph.outputs["scores"], graph.outputs["params"] * program.keeps_path
-    return Records(*(list(map(jnp.zeros_like, graph.likes(names, *axes))) for names in groups))
+    return jax.tree.map(jnp.zeros_like, program._replace(block=program.tile).records_like())
 
 
 def _loop(program: Program, first: Array, stop: Array, step: Callable[..., Any], carry: Any) -> Any:
@@ -190,9 +214,10 @@ def _loop(program: Program, first: Array, stop: Array, step: Callable[..., Any],
 
     # An accelerator waits for the host at each turn of a loop whose length it does not know.
     if program.stride is not None:
-        return lax.cond(
-            stop > first, functools.partial(several, program.stride, first), lambda c: c, carry
-        )
+        stride = functools.partial(several, program.stride.steps, first)
+        if program.stride.skips_empty:
+            return lax.cond(stop > first, stride, lambda c: c, carry)
+        return stride(carry)
     if (unroll := program.unroll) > 1:
         rounds = (stop - first) // unroll
         carry = lax.fori_loop(

@@ -15,11 +15,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import llvm
 
 from jaxrace._algorithm import RunState
 from jaxrace._compiler import kernel_math
-from jaxrace._compiler.graph import Graph
-from jaxrace._compiler.kernel import WARPGROUP
+from jaxrace._compiler.graph import Graph, Op
+from jaxrace._compiler.kernel import VECTORS, WARPGROUP
 from jaxrace._compiler.program import (
     Constants,
     Draws,
@@ -36,6 +37,8 @@ from jaxrace._compiler.tile import Varies, stack
 RUN, ROW, SEED, SAME = Varies.BY_RUN, Varies.BY_ROW, Varies.BY_SEED, Varies.NOT
 # With this many runs the card is full, and four a thread hide each other's latency.
 _FULL_CARD = 1 << 18
+# Of a thread's 255 registers, the share for its runs' states. A step's values need the rest.
+_MOST_CARRIED = 64
 
 
 class _Buffer(NamedTuple):
@@ -51,7 +54,11 @@ class _Layout:
         self._rows_last = program.tile.rows_last
         self.outer, self._lanes = program.tile.axes
         is_full = len(program.parts) * self.outer * self._lanes >= _FULL_CARD
-        self.width = math.gcd(self._lanes, WARPGROUP * (4 if is_full else 1))
+        carried = max(len(part.step.inputs["run"]) for part in program.kernel)
+        widths = (
+            x for x in (VECTORS[-1], 2 * WARPGROUP) if x * carried <= WARPGROUP * _MOST_CARRIED
+        )
+        self.width = math.gcd(self._lanes, next(widths, WARPGROUP) if is_full else WARPGROUP)
         self.chunks = self._lanes // self.width
 
     def flatten(self, array: jax.Array, varies: Varies) -> tuple[jax.Array, _Buffer]:
@@ -145,7 +152,7 @@ class _Part:
         drawn: Draws,
     ) -> None:
         part, numbers = program.parts[index], program.needs.noise
-        self._layout, self._run, (self._step, self._record) = layout, run, program.kernel[index]
+        self._layout, self._run, self._graphs = layout, run, program.kernel[index]
         self._varies = [*part.map(lambda _: RUN, lambda _: SAME, run.state), SAME]
         self._varies += [RUN for _ in jax.tree.leaves(run.status)]
 
@@ -157,15 +164,26 @@ class _Part:
             "run": list(zip(jax.tree.leaves(run), self._varies, strict=True)),
             "noise": [(x.transpose(unstore).swapaxes(0, 1), SEED) for x in drawn.noise],
         }
+        groups["table"] = [(x, SAME) for x in self._table(groups, program.length)]
         flat = {name: [layout.flatten(*pair) for pair in group] for name, group in groups.items()}
         self.inputs = {name: [array for array, _ in group] for name, group in flat.items()}
         self._buffers = {name: [buffer for _, buffer in group] for name, group in flat.items()}
-        # A step reads only its own share of the noise.
-        self._buffers["noise"] = [x._replace(elements=numbers) for x in self._buffers["noise"]]
+        for name, elements in (("noise", numbers), ("table", 1)):  # A step reads its own share.
+            self._buffers[name] = [x._replace(elements=elements) for x in self._buffers[name]]
+        self._last = program.length - 1
 
         score = part.graphs.score
         kept = score.likes(score.outputs["params"]) if program.keeps_path else []
         self._records = Records(score.likes(score.outputs["scores"]), kept)
+
+    def _table(self, groups: dict[str, list[tuple[jax.Array, Varies]]], length: int) -> list[Any]:
+        """What all runs share at each step of the slice."""
+        fixed, run = (
+            [x for array, varies in groups[name] for x in array[(0,) * varies.rank].ravel()]
+            for name in ("fixed", "run")
+        )
+        at = jax.vmap(lambda turn: self._graphs.table(fixed=fixed, run=run, turn=[turn])["table"])
+        return at(lax.iota(np.int32, length))
 
     def outputs_like(self, segments: int) -> tuple[list[Any], list[Any]]:
         like = self._layout.output_like
@@ -190,21 +208,26 @@ class _Part:
         )
 
         def evaluate(graph: Graph, **changing: Any) -> dict[str, list[Any]]:
-            return graph(kernel_math.apply, **given, **changing)
+            return graph(_apply, **given, **changing)
 
         def as_at_start(run: Sequence[Any]) -> list[Any]:
             pairs = zip(run, start, strict=True)
             return [layout.as_vector(x) if old.ndim else x for x, old in pairs]
 
-        def step(index: Any, run: list[Any]) -> list[Any]:
-            return as_at_start(
-                evaluate(self._step, run=run, noise=read("noise", index - first))["run"]
-            )
+        def drawn(step: Any) -> dict[str, list[Any]]:
+            turn = jnp.minimum(step - first, self._last)
+            return {group: read(group, turn) for group in ("noise", "table")}
+
+        def step(index: Any, ahead: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+            following = drawn(index + 1)  # read a step ahead, which hides the wait for memory
+            moved = evaluate(self._graphs.step, run=ahead[0], **ahead[1])["run"]
+            return as_at_start(moved), following
 
         def segment(turn: Any, progress: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
-            run = lax.fori_loop(progress[1], stops[turn], step, progress[0])
+            run, now = progress
+            run, _ = lax.fori_loop(now, stops[turn], step, (run, drawn(now)))
             seen, sizes = (
-                evaluate(self._record, run=run),
+                evaluate(self._graphs.record, run=run),
                 [x.size for x in jax.tree.leaves(self._records)],
             )
             layout.write(record_refs, seen["records"], sizes, turn)
@@ -236,6 +259,26 @@ class _Part:
             jax.tree.unflatten(structure, map(carried, run, olds, self._varies)),
             jax.tree.unflatten(record_structure, map(recorded, records, likes)),
         )
+
+
+def _apply(op: Op, *operands: Any) -> jax.Array:
+    name = op.params.get(kernel_math.QUICK)
+    if name is None or not np.ndim(operands[-1]):
+        return kernel_math.apply(op, *operands)
+    result = by_instruction(name, operands[-1])
+    return operands[0] * result if name == "rcp" else result
+
+
+def by_instruction(name: str, x: jax.Array) -> jax.Array:
+    """One of the card's own functions, which are right to 2 ulp and take subnormals for 0."""
+    layout = plgpu.Layout.WG_STRIDED(x.shape, vec_size=len(x) // WARPGROUP)
+    like = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+
+    def one(value: Any, _: Any) -> Any:
+        return llvm.inline_asm(value.type, [value], f"{name}.approx.ftz.f32 $0, $1;", "=f,f")
+
+    inlined = plgpu.inline_mgpu(arg_types=(layout,), return_type=like)
+    return inlined(lambda _, vector: vector.foreach(one, create_array=True))(x)
 
 
 def _stored(dtype: np.dtype) -> Any:

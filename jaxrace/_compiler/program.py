@@ -52,6 +52,14 @@ class Part(NamedTuple):
         return [None if x is None else (same if so else by_run)(x) for x, so in pairs]
 
 
+class Scalars(NamedTuple):
+    """One part, as the scalar graphs that the GPU kernel runs."""
+
+    step: Graph  # fixed, rows, run, noise, table -> run
+    record: Graph  # fixed, rows, run -> status, records
+    table: Graph  # fixed, run, turn -> table: what all runs share, so many steps on
+
+
 class States(NamedTuple):
     """The states of a block's runs.
 
@@ -61,6 +69,15 @@ class States(NamedTuple):
 
     stacked: list[Array]  # (part, row, seed, ...)
     parts: list[list[Array]]  # (row, seed, ...), or None for a leaf that is stacked
+
+
+class Stride(NamedTuple):
+    """The length of every segment's loop, where the compiler must know it."""
+
+    steps: int
+    is_masked: bool  # a segment may be shorter, and then discards its last steps
+    skips_empty: bool  # by a branch, for which a card waits for its host
+    always_scores: bool  # only empty segments end between record points
 
 
 class Program(NamedTuple):
@@ -77,9 +94,11 @@ class Program(NamedTuple):
     stacked: tuple[tuple[int, ...], ...] = ()  # for each part, the leaves in `States.stacked`
     one_function: bool = False
     style: Style = "one core"
+    on_accelerator: bool = False
     unroll: int = 1
-    stride: int | None = None  # the steps between record points, if they never vary
-    kernel: tuple[tuple[Graph, Graph], ...] = ()  # each part's step and record, for the GPU
+    stride: Stride | None = None
+    kernel: tuple[Scalars, ...] = ()  # for each part
+    length: int = 0  # of the kernel's tables: the most steps in a slice
 
     @property
     def path(self) -> str:
@@ -104,6 +123,11 @@ class Program(NamedTuple):
         states = self.packed([part.state_like(self.block) for part in self.parts], stack)
         return RunState(states, jax.ShapeDtypeStruct((), np.int32), status)
 
+    def records_like(self, *segments: int) -> "Records":
+        graph, axes = self.parts[0].graphs.score, (len(self.parts), *self.block.axes, *segments)
+        names = graph.outputs["scores"], graph.outputs["params"] * self.keeps_path
+        return Records(*(graph.likes(own, *axes) for own in names))
+
     def packed(self, states: list[list[Any]], stack: Callable[[list[Any]], Any]) -> States:
         if not self.stacked:
             return States([], states)
@@ -127,7 +151,7 @@ class Program(NamedTuple):
 
     def as_arrays(self) -> "Program":
         """The same runs without lanes, and in one tile."""
-        return self._replace(in_lanes=False, tile=self.block)
+        return self._replace(in_lanes=False, tile=self.block, kernel=(), length=0, unroll=1)
 
     def for_one_run(self, part: int) -> "Program":
         return self._replace(parts=(self.parts[part],), stacked=(), block=Shape(1, 1)).as_arrays()
@@ -174,6 +198,17 @@ class Records(NamedTuple):
 
     scores: list[Array]
     params: list[Array]  # empty unless paths are kept
+
+
+class Advanced(NamedTuple):
+    """A block at the end of a slice of time."""
+
+    run: RunState
+    records: Records
+    # Whether any live run's state or loss is so large that it may have overflowed. An accelerator
+    # tells, which spares copying every state to the host.
+    may_overflow: Array = None
+    used: Any = None  # see `compat.as_one_function`
 
 
 def of_part(tree: Any, index: int) -> Any:

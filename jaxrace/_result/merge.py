@@ -287,7 +287,7 @@ def _join(
 
 def _attrs(datasets: Sequence[xr.Dataset], variables: Mapping[str, xr.Variable]) -> dict[str, Any]:
     attrs = dict(datasets[0].attrs)
-    for name in attrs.keys() & {"path", "device", "jax", "optax", "jaxrace"}:
+    for name in attrs.keys() & {"path", "device", "matmul_precision", "jax", "optax", "jaxrace"}:
         given = [str(data.attrs.get(name, "unknown")).split("+") for data in datasets]
         attrs[name] = "+".join(dict.fromkeys(itertools.chain(*given)))
     attrs["deterministic"] = all(data.attrs.get("deterministic") for data in datasets)

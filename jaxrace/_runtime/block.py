@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrace._algorithm import NEVER, UNKNOWN, RunState, Status, worst
+from jaxrace._compiler.loop import STEEP_LOSS
 from jaxrace._compiler.program import Draws, Records, Slice, of_part
 from jaxrace._result.names import (
     DIVERGED,
@@ -24,10 +25,6 @@ from jaxrace._runtime import outputs, saved
 from jaxrace._runtime.executables import Executables
 from jaxrace._runtime.outputs import Arrays, Place
 from jaxrace._runtime.plan import Bundle, Job
-
-# A gradient's square overflows from 1e19 up, which takes a large loss. Smaller ones that never
-# change are common, at tiny rates, and not worth compiling a check for.
-_STEEP_LOSS = 1e9
 
 
 def places_of(job: Job, bundle: Bundle, first_row: int, seeds: int) -> list[Place]:
@@ -54,6 +51,7 @@ class Block:
         self._program, self._rows = executables.bundle.program, executables.rows(first_row)
         self._record = executables.timeline.record
         self._run: Any = None  # a RunState, from `begin` to `close`
+        self._may_overflow: Any = None
 
     @property
     def has_begun(self) -> bool:
@@ -73,10 +71,14 @@ class Block:
         stored = [earlier.states(place, outputs.STATUS_BYTES + x.state_bytes) for place, x in pairs]
         self._run = saved.unpack(self._program, stored, step, self._real())
 
-    def advance(self, drawn: Draws, time: Slice) -> Records:
+    def advance(self, drawn: Draws, time: Slice, at: slice) -> Callable[[Arrays], None]:
+        """Take the runs through a slice. Gives what stores its records, even during the next."""
         seeds = [self._seeds] * self._program.scores_with_seed
-        self._run, records, _ = self._call("advance", self._run, seeds, drawn, time)
-        return records
+        self._run, records, self._may_overflow, _ = self._call(
+            "advance", self._run, seeds, drawn, time
+        )
+        diverged = np.asarray(self._run.status.diverged) if records.params else None
+        return functools.partial(self._store, records, time.recorded, at, diverged)
 
     def states(self) -> Iterator[np.ndarray]:
         """For each part, the runs as bytes."""
@@ -96,15 +98,6 @@ class Block:
             pairs = zip(graph(state=state)["params"], likes, strict=True)
             found.append([np.broadcast_to(x, like.shape) for x, like in pairs])
         return found
-
-    def store(self, arrays: Arrays, records: Records, at: slice) -> None:
-        scores, path = jax.tree.map(lambda x: np.asarray(x)[:, :, :, : at.stop - at.start], records)
-        for i, place in enumerate(self.places):
-            for (name, _), values in zip(self._program.rules.scores, scores, strict=True):
-                place.write(arrays[name], values[i], at)
-            if path:
-                alive = self._record[at] < np.asarray(self._run.status.diverged)[i, ..., None]
-                _write_params(place, arrays[PATH.name], of_part(path, i), alive, at)
 
     def close(self, arrays: Arrays, unrecorded: slice) -> None:
         """Store what is known only at the end, fill the skipped records, and let the runs go."""
@@ -127,6 +120,19 @@ class Block:
             for place, states in zip(self.places, self.states(), strict=True):
                 place.write(arrays[STATE.name], states, slice(states.shape[-1]))
         self._run = None
+
+    def _store(
+        self, records: Records, recorded: np.ndarray, at: slice, diverged: Any, arrays: Arrays
+    ) -> None:
+        count = at.stop - at.start
+        kept = slice(count) if recorded[:count].all() else np.flatnonzero(recorded)
+        scores, path = jax.tree.map(lambda x: x[:, :, :, kept], jax.device_get(records))
+        for i, place in enumerate(self.places):
+            for (name, _), values in zip(self._program.rules.scores, scores, strict=True):
+                place.write(arrays[name], values[i], at)
+            if path:
+                alive = self._record[at] < diverged[i, ..., None]
+                _write_params(place, arrays[PATH.name], of_part(path, i), alive, at)
 
     def _call(self, name: str, *arguments: Any) -> Any:
         return getattr(self.executables, name)(self.executables.constants, self._rows, *arguments)
@@ -188,7 +194,8 @@ class Block:
     def _overflows(self, arrays: Arrays, alive: np.ndarray) -> np.ndarray:
         """The live runs that an overflow may have frozen, since dividing by infinity gives 0."""
         found, stuck = np.zeros((2, *np.shape(alive)), bool)
-        if self._program.shared is None:  # A user's own state may hold infinities.
+        # A user's own state may hold infinities.
+        if self._program.shared is None or not (self._may_overflow is None or self._may_overflow):
             return found
         states, first = (
             self._leaves(self._run),
@@ -202,7 +209,7 @@ class Block:
                     infinite &= np.isfinite(first()[i][leaf])
                     found[i] |= infinite.reshape(*alive[i].shape, -1).any(axis=-1)
             start, end = (place.read(arrays["loss"], at) for at in (0, -1))
-            place.trim(stuck[i])[...] = (start == end) & (np.abs(end) > _STEEP_LOSS)
+            place.trim(stuck[i])[...] = (start == end) & (np.abs(end) > STEEP_LOSS)
         if (stuck & alive).any():  # Clipping by a norm that overflows leaves no trace in the state.
             drawn = self.executables.draw(self._seeds, np.int32(0))
             found |= stuck & np.isinf(self._call("squared_gradients", self._run, drawn))

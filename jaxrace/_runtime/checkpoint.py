@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxrace._result.folder import FINISHED, RUNNING, Folder, Piece
 from jaxrace._runtime.block import Block
-from jaxrace._runtime.execute import Execution
+from jaxrace._runtime.execute import Execution, Task
 from jaxrace._runtime.outputs import Arrays, Place
 from jaxrace._runtime.plan import steering
 from jaxrace._runtime.saved import Earlier, Saved
@@ -50,10 +50,13 @@ class Checkpoint:
         if folder.names():
             self._restore()
 
-    def offer(self, job: int, step: int, done: Sequence[Block], running: Sequence[Block]) -> None:
+    def offer(
+        self, job: int, step: int, done: Sequence[Block], running: Sequence[Block], wait: Task
+    ) -> None:
         """Store a job that is under way, if that is due."""
 
         def write() -> None:
+            wait()
             pieces = [self._piece(place, self._end) for block in done for place in block.places]
             for block in running:
                 parts = zip(block.places, block.states(), strict=True)

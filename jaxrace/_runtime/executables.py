@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrace import _random
-from jaxrace._compiler import cache, compat, loop
+from jaxrace._compiler import cache, compat, kernel_check, loop
 from jaxrace._compiler.cache import Settings
 from jaxrace._compiler.groups import Roles
 from jaxrace._compiler.program import Constants, Draws, Program, Rows, Slice, draws_like
@@ -46,7 +45,7 @@ class Executables:
         fallbacks: The tuning that was planned and could not be used.
     """
 
-    ALWAYS = "advance", "begin", "draw"  # those that every race needs, slowest first
+    ALWAYS = "loop", "check", "begin", "draw"  # those that every race needs, slowest first
 
     def __init__(
         self, bundle: Bundle, timeline: Timeline, target: Any, settings: Settings, placed: Placed
@@ -54,13 +53,14 @@ class Executables:
         self.bundle, self.timeline, self.settings, self._placed = bundle, timeline, settings, placed
         self.program, self.fallbacks = bundle.program, list[str]()
         self._made: dict[Any, Any] = {}
+        self._checking = threading.Lock()
 
         def constants(roles: Any) -> Roles[Any]:
             return Roles(*(traced.constants for traced in roles))
 
         shared, score = bundle.groups[0].problems.shared, bundle.program.parts[0].graphs.score
         dtype = score.types[score.outputs["scores"][0]].dtype
-        self._given = Constants(
+        self.given = Constants(
             shared and constants(shared),
             [constants(group.traced) for group in bundle.groups],
             None if target is None else np.asarray(target, dtype),
@@ -70,7 +70,7 @@ class Executables:
     def constants(self) -> Constants:
         if "constants" not in self._made:
             place = functools.partial(self._placed.on, self.settings)
-            self._made["constants"] = jax.tree.map(place, self._given)
+            self._made["constants"] = jax.tree.map(place, self.given)
         return self._made["constants"]
 
     def release(self) -> None:
@@ -78,17 +78,37 @@ class Executables:
         self._made.pop("constants", None)
 
     @property
-    def advance(self) -> Any:
-        if "advance" not in self._made:
+    def loop(self) -> Any:
+        """`loop.advance`, which is not yet to be trusted if it is the kernel."""
+        if "loop" not in self._made:
             planned = self.bundle.program
-            self.program, failures = cache.once(
-                (planned, self.timeline[1:], self.settings), self._prove
-            )
-            self._made["advance"] = self._compile(loop.advance, self.program, self.advance_likes())
-            on_cpu = self.settings.device.platform == "cpu"
-            options = compat.rejected_options(planned.style) if on_cpu else []
-            self.fallbacks = [*failures, *(f"XLA rejected the option {name}" for name in options)]
+            key = planned, self.timeline[1:], self.settings
+            self.program, failures = cache.once(key, self._first_that_compiles)
+            rejected = compat.rejected_options(self.settings.style(planned.style))
+            self.fallbacks = [*failures, *(f"XLA rejected the option {name}" for name in rejected)]
+            self._made["loop"] = self._compile_loop(self.program)
+        return self._made["loop"]
+
+    @property
+    def advance(self) -> Any:
+        """`loop.advance`. On an accelerator it consumes the runs that it is given."""
+        with self._checking:
+            if "advance" not in self._made:
+                compiled = self.loop
+                if self.program.kernel and (failure := self._kernel_failure()):
+                    _LOG.info("Taking the slower path. %s", failure)
+                    self.program = _without_experiments(self.program)
+                    self.fallbacks.append(failure)
+                    compiled = self._made["loop"] = self._compile_loop(self.program)
+                self._made["advance"] = compiled
         return self._made["advance"]
+
+    @property
+    def check(self) -> Any:
+        if not (program := self.bundle.program).kernel:
+            return None
+        run, records = program.run_like(), program.records_like(self.timeline.segments)
+        return self._compiled(kernel_check.differences, run, run, records, self._draws_like)
 
     @property
     def begin(self) -> Any:
@@ -113,9 +133,15 @@ class Executables:
     @property
     def working_bytes(self) -> int:
         """The most that one call needs, beside the constants that all calls share."""
-        analyses = [compiled.memory_analysis() for compiled in (self.begin, self.advance)]
-        most = max(each.temp_size_in_bytes + each.output_size_in_bytes for each in analyses)
-        return most + size_in_bytes(jax.tree.leaves(self.program.run_like()))
+        begin, advance = (compiled.memory_analysis() for compiled in (self.begin, self.loop))
+        most = max(each.temp_size_in_bytes + each.output_size_in_bytes for each in (begin, advance))
+        state, drawn = (
+            size_in_bytes(jax.tree.leaves(x)) for x in (self.program.run_like(), self._draws_like)
+        )
+        if not self.program.on_accelerator:
+            return most + state
+        # The runs are stepped in place, and one call's records are copied during the next.
+        return most + drawn + advance.output_size_in_bytes - advance.alias_size_in_bytes
 
     def rows(self, first_row: int) -> list[Rows]:
         """A block's swept values. Rows past a group's last repeat that one."""
@@ -127,11 +153,11 @@ class Executables:
             found.append(Rows(arguments, [column[configs] for column in group.hypers]))
         return found
 
-    def advance_likes(self) -> tuple[Any, ...]:
+    def _advance_likes(self) -> tuple[Any, ...]:
         """Arguments, or their stand-ins, with the shapes that `advance` takes."""
         segments, seeds = self.timeline.segments, [self._seeds_like] * self.program.scores_with_seed
         time = Slice(np.int32(0), np.zeros(segments, np.int32), np.zeros(segments, bool))
-        return self._given, self.rows(0), self.program.run_like(), seeds, self._draws_like, time
+        return self.given, self.rows(0), self.program.run_like(), seeds, self._draws_like, time
 
     @property
     def _seeds_like(self) -> jax.ShapeDtypeStruct:
@@ -143,44 +169,39 @@ class Executables:
 
     def _compiled(self, function: Any, *likes: Any) -> Any:
         if function not in self._made:
-            arguments = self._given, self.rows(0), *likes
-            self._made[function] = self._compile(function, self.bundle.program, arguments)
+            program, arguments = self.bundle.program, (self.given, self.rows(0), *likes)
+            made = cache.compiled(function, program, arguments, self.settings, program.style)
+            self._made[function] = made
         return self._made[function]
 
-    def _compile(self, function: Any, program: Program, arguments: tuple[Any, ...]) -> Any:
-        return cache.compiled(function, program, arguments, self.settings, program.style)
+    def _compile_loop(self, program: Program) -> Any:
+        likes, donated = self._advance_likes(), (2,) * program.on_accelerator
+        return cache.compiled(loop.advance, program, likes, self.settings, program.style, donated)
 
-    def _prove(self) -> tuple[Program, tuple[str, ...]]:
-        """Both fast loops rest on experimental parts of JAX, whose failure may only cost speed."""
+    def _first_that_compiles(self) -> tuple[Program, tuple[str, ...]]:
         planned = self.bundle.program
-        plain = planned._replace(kernel=(), one_function=False)
-        if planned == plain:
+        if (plain := _without_experiments(planned)) == planned:
             return planned, ()
         try:
-            fast = self._compile(loop.advance, planned, self.advance_likes())
-            if planned.kernel:
-                self._compare(fast, plain._replace(unroll=1, stride=None))
+            self._compile_loop(planned)
         except Exception as error:
-            _LOG.info("Taking the slower path, since the kernel failed: %s", error)
             kind = "GPU kernel" if planned.kernel else "loop as one function"
+            _LOG.info("Taking the slower path, since the %s failed: %s", kind, error)
             return plain, (f"The {kind} failed with {type(error).__name__}",)
         return planned, ()
 
-    def _compare(self, fast: Any, plain: Program) -> None:
-        """Raise unless the GPU kernel and XLA agree on the first block's first two steps."""
-        slow = self._compile(loop.advance, plain, self.advance_likes())
-        segments, seeds = (
-            np.arange(self.timeline.segments, dtype=np.int32),
-            _random.seed_keys(range(plain.block.seeds)),
-        )
-        time = Slice(np.int32(0), np.minimum(segments, min(2, self.timeline.length)), segments < 3)
-        given = self.constants, self.rows(0)
-        with self.settings.applied():
-            runs = self.begin(*given, seeds, np.ones((len(plain.parts), *plain.block.axes), bool))
-            drawn = self.draw(seeds, time.first)
-            found, expected = (
-                jax.tree.leaves(f(*given, runs, [], drawn, time)) for f in (fast, slow)
-            )
-        for a, b in zip(found, expected, strict=True):
-            if np.isclose(a, b, rtol=1e-2, atol=1e-5, equal_nan=True).mean() < 0.99:
-                raise ArithmeticError("Its first steps differ from XLA's.")
+    def _kernel_failure(self) -> str | None:
+        """It is checked in every race, since a fault may not show at another race's values."""
+        try:
+            with self.settings.applied():
+                given = self.constants, jax.device_put(self.rows(0), self.settings.device)
+                wrong = kernel_check.wrong_values(self, self.timeline.segments, given)
+        except jax.errors.JaxRuntimeError as error:
+            _LOG.info("The GPU kernel failed: %s", error)
+            return f"The GPU kernel failed with {type(error).__name__}"
+        return f"The GPU kernel differs from XLA in its {' and '.join(wrong)}" if wrong else None
+
+
+def _without_experiments(program: Program) -> Program:
+    """Both fast loops rest on experimental parts of JAX, whose failure may only cost speed."""
+    return program._replace(kernel=(), length=0, one_function=False)

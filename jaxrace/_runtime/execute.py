@@ -5,7 +5,7 @@ import functools
 import threading
 import time as clock
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from jaxrace import _random
 from jaxrace._compiler.cache import Settings
 from jaxrace._compiler.hazards import Hazard
+from jaxrace._compiler.program import Program
 from jaxrace._runtime import machine
 from jaxrace._runtime.block import Block, places_of
 from jaxrace._runtime.executables import Executables, Placed
@@ -26,8 +27,10 @@ _LONGEST_CALL_SECONDS = 0.5  # beyond this, progress, checkpoints and Ctrl-C wou
 _GROWTH = 16  # from one slice of time to the next, at most
 _MOST_FAILURES = 64  # so many mean a mistake in the code, and not a few wild settings
 
-# Told after each slice of time: the job's number, the step, and its finished and running blocks.
-Listener = Callable[[int, int, Sequence[Block], Sequence[Block]], None]
+Task = Callable[[], Any]
+# Told after each slice of time: the job's number, the step, its finished and running blocks, and
+# what to call before it reads their records.
+Listener = Callable[[int, int, Sequence[Block], Sequence[Block], Task], None]
 
 
 class Failure(NamedTuple):
@@ -51,6 +54,25 @@ class _Pace:
     def learn(self, steps: int, seconds: float) -> None:
         affordable = steps * _LONGEST_CALL_SECONDS / max(seconds, 1e-9)
         self._steps = int(np.clip(min(affordable, self._steps * _GROWTH), 1, self._most))
+
+
+class _Copier:
+    """Stores one slice's records while the accelerator works on the next."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(1, "jaxrace-copy")
+        self._pending: Future[None] | None = None
+
+    def start(self, store: Callable[[Arrays], None], arrays: Arrays) -> None:
+        self.wait()
+        self._pending = self._pool.submit(store, arrays)
+
+    def wait(self) -> None:
+        if self._pending is not None:
+            self._pending.result()
+
+    def close(self) -> None:
+        self._pool.shutdown()
 
 
 class Execution:
@@ -94,33 +116,47 @@ class Execution:
         poll: Callable[[float], None],
         listener: Listener | None = None,
     ) -> None:
-        """Run those of some jobs that are unfinished, calling `poll` with the share done."""
+        """Run those of some jobs that are unfinished, calling `poll` with the share done.
+
+        Args:
+            workers: The threads for all CPU devices together, or for each accelerator.
+        """
         waiting = [index for index in indices if not self.finished[index]]
         weights = np.zeros(len(self.jobs))
         weights[indices] = [self.jobs[index].seconds for index in indices]
         weights /= weights.sum() or 1
-        # Compiling comes first, so that no worker waits for another's compiler.
-        tasks = self._compiling(waiting)
-        tasks += [functools.partial(self._run_job, index, arrays, listener) for index in waiting]
+        queues: dict[Any, list[Task]] = {None: self._compiling(waiting)}
+        for index in waiting:
+            # On a CPU compiling comes first, so that no worker waits for another's compiler.
+            is_cpu = not self.jobs[index].blocks[0][0].program.on_accelerator
+            queue = queues.setdefault(None if is_cpu else self.device_of(index), [])
+            queue.append(functools.partial(self._run_job, index, arrays, listener))
+        threads = dict.fromkeys(queues, workers) | (
+            {None: machine.cores()} if len(queues) > 1 else {}
+        )
 
         def report() -> None:
             poll(float(weights @ np.maximum(self._progress, self.finished)))
 
         with self._blas_limit():
-            self._in_parallel(tasks, workers, report)
+            self._in_parallel([(threads[key], x) for key, x in queues.items()], report)
 
-    def working_bytes(self, indices: Sequence[int], workers: int) -> list[int]:
+    def compile(self, indices: Iterable[int]) -> None:
+        self._in_parallel([(machine.cores(), self._compiling(indices))], lambda: None)
+
+    def working_bytes(self, indices: Sequence[int]) -> list[int]:
         """What the compiled programs of some jobs really need, each at most."""
-        self._in_parallel(self._compiling(indices), workers, lambda: None)
+        self.compile(indices)
         return [max(x.working_bytes for x in self.executables_of(index)) for index in indices]
+
+    def device_of(self, index: int) -> int:
+        """Which of its process's devices takes a job."""
+        # A light race would spend longer compiling for a second device than running.
+        return 0 if self.jobs[index].is_light else index // self._stride % len(self._settings)
 
     def executables_of(self, index: int, job: Job | None = None) -> list[Executables]:
         """For each block of the job at `index`, or of a `job` that is part of it."""
-        job = job or self.jobs[index]
-        # A light race would spend longer compiling for a second device than running.
-        settings = self._settings[
-            (0 if job.is_light else index // self._stride) % len(self._settings)
-        ]
+        job, settings = job or self.jobs[index], self._settings[self.device_of(index)]
         for bundle in {x for x, _ in job.blocks if (x, settings) not in self.executables}:
             made = Executables(bundle, job.timeline, self._target, settings, self._placed)
             self.executables[bundle, settings] = made
@@ -132,11 +168,10 @@ class Execution:
         for each in self.executables.values():
             each.release()
 
-    def paths(self) -> set[str]:
-        """Which of "kernel", "lanes" and "vmap" ran; for jobs run elsewhere, which was planned."""
+    def programs(self) -> dict[Bundle, Program]:
+        """Each bundle's program as it ran; for jobs not run here, as it was planned."""
         taken = {bundle: bundle.program for job in self.jobs for bundle, _ in job.blocks}
-        taken.update((each.bundle, each.program) for each in self.executables.values())
-        return {program.path for program in taken.values()}
+        return taken | {each.bundle: each.program for each in self.executables.values()}
 
     def fallbacks(self) -> list[str]:
         return sorted({text for each in self.executables.values() for text in each.fallbacks})
@@ -165,24 +200,23 @@ class Execution:
         (block,) = self._blocks(index, job, is_it)
         with block.executables.settings.applied(), self._blas_limit():
             block.begin(first, earlier)
-            for time, _ in job.timeline.slices(first, self._pace(job)):
-                block.advance(block.executables.draw(self._keys(job), time.first), time)
+            for time, at in job.timeline.slices(first, self._pace(job)):
+                block.advance(block.executables.draw(self._keys(job), time.first), time, at)
             ((place, leaves),) = (
                 x for x in zip(block.places, block.params(), strict=True) if np.any(x[0].wanted)
             )
         self.release()
         return [place.trim(leaf)[place.wanted][0] for leaf in leaves]
 
-    def _compiling(self, indices: Iterable[int]) -> list[Callable[[], Any]]:
+    def _compiling(self, indices: Iterable[int]) -> list[Task]:
         needed = dict.fromkeys(each for index in indices for each in self.executables_of(index))
         return [functools.partial(getattr, x, name) for name in Executables.ALWAYS for x in needed]
 
-    def _in_parallel(
-        self, tasks: Iterable[Callable[[], Any]], workers: int, poll: Callable[[], None]
-    ) -> None:
-        pool = ThreadPoolExecutor(workers, "jaxrace")
+    def _in_parallel(self, queues: Sequence[tuple[int, Sequence[Task]]], poll: Task) -> None:
+        """Work off some queues of tasks, each with its own number of threads."""
+        pools = [(ThreadPoolExecutor(threads, "jaxrace"), tasks) for threads, tasks in queues]
         try:
-            pending: Any = [pool.submit(task) for task in tasks]
+            pending: Any = [pool.submit(task) for pool, tasks in pools for task in tasks]
             while pending:
                 poll()
                 finished, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
@@ -193,7 +227,8 @@ class Execution:
             raise
         finally:
             # A call that is under way ends by itself in a moment; Ctrl-C need not wait for it.
-            pool.shutdown(wait=False, cancel_futures=True)
+            for pool, _ in pools:
+                pool.shutdown(wait=False, cancel_futures=True)
 
     def _run_job(self, index: int, arrays: Arrays, listener: Listener | None) -> None:
         job = self.jobs[index]
@@ -243,7 +278,7 @@ class Execution:
     ) -> bool:
         executables, keys, pace = running[0].executables, self._keys(job), self._pace(job)
         steps, done = int(job.timeline.record[-1]), list[Block]()
-        with executables.settings.applied():
+        with executables.settings.applied(), contextlib.closing(_Copier()) as copier:
             for time, at in job.timeline.slices(first, pace):
                 drawn, now, slowest = executables.draw(keys, time.first), int(time.stops[-1]), 0.0
                 for block in list(running):
@@ -252,19 +287,25 @@ class Execution:
                     if not block.has_begun:
                         block.begin(first, self.earlier)
                     began = clock.perf_counter()
-                    block.store(arrays, block.advance(drawn, time), at)
+                    store = block.advance(drawn, time, at)
+                    is_last = now == steps or block.is_over
                     slowest = max(slowest, clock.perf_counter() - began)
-                    if now == steps or block.is_over:
+                    if is_last or not executables.program.on_accelerator:
+                        store(arrays)
+                    else:
+                        copier.start(store, arrays)
+                    if is_last:
+                        copier.wait()
                         block.close(arrays, slice(at.stop, None))
                         running.remove(block)
                         done.append(block)
-                if pace:
+                if pace and now < steps:
                     pace.learn(now - time.first, slowest)
                 if not running:
                     break
                 self._progress[index] = max(self._progress[index], now / steps)
                 if listener:
-                    listener(index, now, done, running)
+                    listener(index, now, done, running, copier.wait)
         return True
 
     def _blocks(
@@ -285,7 +326,7 @@ class Execution:
     def _pace(self, job: Job) -> _Pace | None:
         """None where the plan's slices stand: lanes are costed well, and strides are fixed."""
         bundle = job.blocks[0][0]
-        if bundle.program.in_lanes or job.timeline.stride is not None:
+        if bundle.program.in_lanes or job.timeline.stride:
             return None
         return self._paces.setdefault(bundle, _Pace(job.timeline.length))
 

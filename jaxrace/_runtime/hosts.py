@@ -1,5 +1,6 @@
 """Sharing a race between the processes of `jax.distributed`."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -44,7 +45,32 @@ class Hosts(NamedTuple):
     def _gather(self, message: np.ndarray) -> np.ndarray:
         if self.size == 1:
             return message[None]
-        return np.array(compat.gather_from_all_processes(message))
+        # JAX does not promise the rows in the order of the processes.
+        rank = np.array([self.rank], np.int32).view(np.uint8)
+        rows = np.array(compat.gather_from_all_processes(np.concatenate([rank, message])))
+        ranks = rows[:, : len(rank)].copy().view(np.int32).ravel()
+        return rows[ranks.argsort(), len(rank) :].copy()
+
+
+class Meetings:
+    """Lets a host that has finished wait for the others, however long they take.
+
+    One gather gives up after a while: 30 minutes on CPUs. So busy hosts answer at intervals.
+    """
+
+    def __init__(self, hosts: Hosts, seconds: float) -> None:
+        self._hosts, self._seconds, self._last = hosts, seconds, time.monotonic()
+
+    def attend_if_due(self) -> None:
+        if self._hosts.size > 1 and time.monotonic() - self._last >= self._seconds:
+            self._hosts.gather([False, 0])
+            self._last = time.monotonic()
+
+    def finish(self, failures: int) -> int:
+        """Wait until all have finished, and give the failures of all."""
+        while not (rows := self._hosts.gather([True, failures]))[:, 0].all():
+            pass
+        return int(rows[:, 1].sum())
 
 
 def all_processes() -> Hosts:

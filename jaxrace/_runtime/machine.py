@@ -9,10 +9,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+import jax
 import psutil
 import threadpoolctl
 
-_FEEDERS = 2  # threads for each accelerator: one copies results while the other computes
+# For a card that does not say how much it has. Few that JAX supports have less.
+_SMALL_CARD = 4 << 30
+_JAXS_SHARE = 0.75  # of a card's memory, which its default allocator takes
 _BLAS_LIMIT = threading.Lock()
 _PROCESS = Path("/proc/self")
 # In cgroup v2 a process is killed above the first, and stalled above the second. The third is v1's.
@@ -24,7 +27,7 @@ class Machine(NamedTuple):
 
     platform: str
     has_kernel: bool  # whether the GPU kernel can run here
-    workers: int  # in all processes
+    workers: int  # cores or accelerators, in all processes
     sharers: int  # how many of them share one memory
     memory: int  # bytes of that memory
 
@@ -37,9 +40,10 @@ class _Limits(NamedTuple):
 def resources(devices: Sequence[Any], memory: int | None) -> tuple[int, int, int]:
     """The workers, sharers and memory of this process."""
     is_cpu, available = devices[0].platform == "cpu", device_memory(devices[0])
-    sharers = cores() if is_cpu else _FEEDERS
-    workers = sharers if is_cpu else sharers * len(devices)
-    return workers, sharers, available // 2 if memory is None else min(memory, available)
+    workers, sharers = (cores(), cores()) if is_cpu else (len(devices), 1)
+    if memory is None:
+        return workers, sharers, (available or _SMALL_CARD) // 2
+    return workers, sharers, min(memory, available or memory)
 
 
 def cores() -> int:
@@ -53,8 +57,22 @@ def host_memory() -> int:
     return _limits(_PROCESS).memory
 
 
-def device_memory(device: Any) -> int:
-    return (device.memory_stats() or {}).get("bytes_limit") or host_memory()
+def device_memory(device: Any) -> int | None:
+    """The bytes that JAX may use there, if that can be known."""
+    if device.platform == "cpu":
+        return host_memory()
+    statistics = (can_run(device) and device.memory_stats()) or {}
+    whole = getattr(device, "device_memory_bytes_limit", 0)
+    return statistics.get("bytes_limit") or int(whole * _JAXS_SHARE) or None
+
+
+def can_run(device: Any) -> bool:
+    """False for a device that only describes a card, to compile for."""
+    try:
+        device.memory_stats()
+    except jax.errors.JaxRuntimeError as error:
+        return "addressable" not in str(error)
+    return True
 
 
 @contextlib.contextmanager

@@ -5,30 +5,40 @@ from collections.abc import Callable, Sequence
 from jaxrace._compiler.groups import Group
 from jaxrace._options import as_size
 from jaxrace._runtime import cost
+from jaxrace._runtime.accelerator_plan import AcceleratorPlanner
+from jaxrace._runtime.cpu_plan import CpuPlanner
 from jaxrace._runtime.execute import Execution
+from jaxrace._runtime.hosts import Hosts
 from jaxrace._runtime.machine import Machine
-from jaxrace._runtime.plan import Job, Request, plan
+from jaxrace._runtime.plan import Job, Request
 
 # A program whose estimate is within this factor of the limit is compiled and measured first.
 _DOUBT = 16
+_FEEDERS = 4  # jobs at once on an accelerator: one computes while the others' results are copied
 
 
 def fit(
     groups: Sequence[Sequence[Group]],
     request: Request,
     machine: Machine,
+    hosts: Hosts,
     execute: Callable[[list[Job]], Execution],
 ) -> tuple[Execution, int]:
     """The execution of groups, listed by their problems; and how many jobs may share one memory."""
     _refuse_one_run(max(2 * x.state_bytes for own in groups for x in own), machine.memory)
     share = allowed = machine.memory // machine.sharers
+    is_cpu = machine.platform == "cpu"
+    planner = CpuPlanner if is_cpu else AcceleratorPlanner
     while True:
-        jobs = [job for own in groups for job in plan(own, request, machine, max(allowed, 1))]
+        jobs = [x for own in groups for x in planner(own, request, machine, max(allowed, 1)).jobs()]
         execution, doubtful = execute(jobs), _one_for_each_program(jobs, share // _DOUBT)
-        needs = execution.working_bytes(doubtful, machine.sharers) if doubtful else []
+        needs = []
+        if doubtful:  # Compilers may differ between hosts, and the plan must not.
+            needs = hosts.gather(execution.working_bytes(doubtful)).max(axis=0).tolist()
         over = [(need, jobs[i]) for i, need in zip(doubtful, needs, strict=True) if need > share]
         if not over:
-            return execution, machine.sharers
+            fitting = min(_FEEDERS, share // max(needs, default=1))
+            return execution, machine.sharers if is_cpu else fitting
         worst, job = max(over, key=lambda pair: pair[0])
         if all(
             len(x.groups) * x.program.block.runs == 1 for _, each in over for x, _ in each.blocks

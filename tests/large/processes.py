@@ -5,7 +5,8 @@ import textwrap
 from pathlib import Path
 
 PRELUDE = "import sys, time, jax, jaxrace\nfrom large.sweep_script import *\n"
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "JAX_PLATFORMS": "cpu"}
+PATH = os.pathsep.join([str(Path(__file__).parents[1]), os.environ["PYTHONPATH"]])
+ENVIRONMENT = {**os.environ, "PYTHONPATH": PATH, "JAX_PLATFORMS": "cpu"}
 
 
 def command(code):

@@ -19,6 +19,8 @@ from jaxrace._result import files
 from jaxrace._runtime import machine
 from jaxrace._runtime.block import Block
 
+pytest.importorskip("h5netcdf")
+
 SQUARE = jaxrace.Problem.from_function(lambda p: (p**2).sum(), (1.0,))
 
 
@@ -262,7 +264,7 @@ def test_a_flipped_bit_in_a_finished_folder_is_refused_and_a_race_mends_it(tmp_p
     xr.testing.assert_identical(jaxrace.load(tmp_path).data, expected)
 
 
-def test_ctrl_c_leaves_the_finished_runs_as_a_result(calls):
+def test_ctrl_c_leaves_the_finished_runs_as_a_result(calls, cpu):
     whole, total = sweep_race(seeds=64, rates=60, keep="none"), len(calls)
     part = stop_after(calls, int(0.8 * total), seeds=64, rates=60, keep="none").result
     assert 0 < part.data["diverged_at"].size < whole.data["diverged_at"].size
@@ -277,7 +279,7 @@ def test_ctrl_c_leaves_the_finished_runs_as_a_result(calls):
 LONG = "steps=200_000, seeds=16, rates=500"
 
 
-def test_kill_9_and_then_two_processes_at_once(tmp_path):
+def test_kill_9_and_then_two_processes_at_once(tmp_path, cpu):
     with processes.start(
         f"store_often(); sweep_race({LONG}, checkpoint='folder')", tmp_path
     ) as killed:
@@ -289,8 +291,7 @@ def test_kill_9_and_then_two_processes_at_once(tmp_path):
     code = f"store_often(); sweep_race({LONG}, checkpoint='folder').save('{{}}.nc')"
     for process in [processes.start(code.format(name), tmp_path) for name in "ab"]:
         processes.finish(process)
-    with jax.default_device(jax.devices("cpu")[0]):
-        unbroken = eval(f"sweep_race({LONG})").data
+    unbroken = eval(f"sweep_race({LONG})").data
     for name in "ab":
         xr.testing.assert_identical(jaxrace.load(tmp_path / f"{name}.nc").data, unbroken)
 

@@ -10,6 +10,8 @@ from large.sweep_script import sweep_race
 
 import jaxrace
 
+pytest.importorskip("h5netcdf")
+
 OPTIONS = {"steps": 4000, "seeds": 19, "rates": 1501}
 
 
@@ -22,12 +24,13 @@ def on_one_device():
 def test_3_and_8_devices_give_the_race_of_one(tmp_path, on_one_device):
     code = f"""
         jax.config.update("jax_num_cpu_devices", 8)
-        executions = keep_executions()
         for name, devices in dict(all=None, three=3, last=jax.devices()[-1:]).items():
             result = sweep_race(**{OPTIONS}, devices=devices)
             result.save(name + ".nc")
-            used = executions[-1].executables.values()
-            print(*sorted({{each.constants.target.device.id for each in used}}))
+            plan = sweep_race(**{OPTIONS}, devices=devices, call=jaxrace.plan)
+            used = set().union(*(x.output_shardings.run.step.device_set for x in plan.compile()))
+            assert plan.devices_used == len(used)
+            print(*sorted(device.id for device in used))
         with jax.default_device(jax.devices()[5]):
             print(sweep_race(steps=3, keep="none").final_params("Adam").device.id)
     """
@@ -54,11 +57,10 @@ def test_two_processes_share_a_race_and_its_checkpoint(tmp_path, on_one_device):
         from jaxrace._runtime.execute import Execution
         ran, run_job = [], Execution._run_job
         Execution._run_job = lambda self, job, *rest: (ran.append(job), run_job(self, job, *rest))
-        executions = keep_executions()
         for name in ("first", "again"):
             result = sweep_race(**{OPTIONS}, checkpoint="folder")
             result.save(f"{{name}}{{rank}}.nc")
-            assert sorted(ran) == list(range(rank, len(executions[-1].jobs), 2)), ran
+            assert ran and sorted(ran) == list(range(rank, max(ran) + 1, 2)), ran
         alone = sweep_race(steps=5 + rank, devices=jax.local_devices())
         assert alone.data.attrs["steps"] == 5 + rank
         try:

@@ -3,15 +3,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from race.helpers import programs
 
 import jaxrace
 from jaxrace import Problem, log_grid, race, sweep
 from jaxrace._options import as_bytes
 
 
-def needs(execution):
-    return max(each.working_bytes for each in programs(execution))
+def needs(*arguments, **options):
+    """The most that a call of one of the race's loops takes, by XLA's count."""
+    analyses = (x.memory_analysis() for x in jaxrace.plan(*arguments, **options).compile())
+    return max(
+        x.temp_size_in_bytes + x.argument_size_in_bytes + x.output_size_in_bytes for x in analyses
+    )
 
 
 @pytest.mark.parametrize(
@@ -30,7 +33,7 @@ def test_sizes_as_people_write_them(text, size):
     assert as_bytes(text) == size
 
 
-def test_tiles_shrink_to_what_the_compiled_program_really_needs(executions):
+def test_tiles_shrink_to_what_the_compiled_program_really_needs():
     def f(p):  # a tiny state, and a megabyte on the way
         return jnp.sort(jnp.sin(p[0] * jnp.arange(2.0**16)) + p[1]).mean()
 
@@ -39,15 +42,15 @@ def test_tiles_shrink_to_what_the_compiled_program_really_needs(executions):
         sweep(optax.sgd, learning_rate=log_grid(1e-14, 1e-12, 32)),
     )
     free, bounded = (race(problem, entry, steps=1, memory=memory) for memory in (None, "8MB"))
-    assert needs(executions[1]) <= 8e6 < needs(executions[0])
+    assert needs(problem, entry, steps=1, memory="8MB") <= 8e6 < needs(problem, entry, steps=1)
     np.testing.assert_allclose(bounded.data["loss"], free.data["loss"], rtol=1e-4)
 
 
-def test_working_memory_does_not_grow_with_the_race(executions):
+def test_working_memory_does_not_grow_with_the_race(cpu):
     def working(rates, seeds, steps):
-        entry = sweep(optax.sgd, learning_rate=log_grid(10, 100, rates))  # so that it ends at once
-        race(jaxrace.problems.rosenbrock(noise=1), entry, steps=steps, seeds=seeds, record=1)
-        return needs(executions[-1])
+        entry = sweep(optax.sgd, learning_rate=log_grid(10, 100, rates))
+        settings = {"steps": steps, "seeds": seeds, "record": 1}
+        return needs(jaxrace.problems.rosenbrock(noise=1), entry, **settings)
 
     assert max(working(200_000, 1, 100), working(1, 200_000, 100), working(1, 1, 10**9)) < 64e6
 

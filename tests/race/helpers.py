@@ -1,7 +1,5 @@
 """Ways to steer the planner, and the plain loop that races are compared with."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,17 +25,9 @@ def tiled(**choices):
     return steered(light_seconds=0, **choices)
 
 
-@contextlib.contextmanager
-def plans():
-    """The Execution of each race that is run within."""
-    found = []
-    with steered(planned=found.append):
-        yield found
-
-
-def programs(execution):
-    jobs = range(len(execution.jobs))
-    return list(dict.fromkeys(each for job in jobs for each in execution.executables_of(job)))
+def planned_for(platform, has_kernel=False, **choices):
+    """Plan as for an accelerator, whatever the device."""
+    return tiled(platform=platform, has_kernel=has_kernel, **choices)
 
 
 def plain_loop(f, start, optimizer, steps, noise=None):

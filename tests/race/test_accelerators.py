@@ -12,13 +12,13 @@ import optax
 import pytest
 import xarray as xr
 from jax import lax
-from race.helpers import programs, tiled
+from race.helpers import plain_path, planned_for
 
 import jaxrace
 from jaxrace import Problem, log_grid, problems, race, sweep
-from jaxrace._compiler import kernel, kernel_math, loop
+from jaxrace._compiler import cache, kernel, kernel_math, loop
 from jaxrace._compiler.graph import from_jaxpr
-from jaxrace._runtime import machine
+from jaxrace._compiler.program import Records
 
 has_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Mosaic GPU needs JAX 0.11")
 
@@ -32,32 +32,29 @@ LANDSCAPES = [
 ]
 
 
-def planned_for(platform, fuses=False, **choices):
-    return tiled(path="lanes", platform=platform, has_kernel=fuses, **choices)
+def lower(platform, problem, entries, has_kernel=False, **options):
+    """The race's plan for a platform, and the text of each of its loops, lowered for that."""
+    texts = []
 
+    def lower_it(function, static, arguments, *rest):
+        if function is loop.advance:
+            traced = jax.jit(functools.partial(function, static)).trace(*arguments)
+            texts.append(traced.lower(lowering_platforms=(platform,)).as_text())
 
-class PlannedError(Exception):
-    pass
-
-
-def lower(platform, problem, entries, fuses=False, **options):
-    """Each program of the race as it would be planned, lowered for a platform; and its text."""
-
-    def stop(execution):
-        raise PlannedError(execution)
-
-    with planned_for(platform, fuses, planned=stop), pytest.raises(PlannedError) as planned:
-        race(problem, entries, **{"steps": 100, **options})
-    for each in programs(*planned.value.args):
-        advance = jax.jit(functools.partial(loop.advance, each.bundle.program))
-        lowered = advance.trace(*each.advance_likes()).lower(lowering_platforms=(platform,))
-        yield each.bundle.program, lowered.as_text()
+    with planned_for("gpu" if platform == "cuda" else platform, has_kernel, path="lanes"):
+        plan = jaxrace.plan(problem, entries, **{"steps": 100, **options})
+    with (
+        mock.patch.object(cache, "compiled", lower_it),
+        mock.patch.object(cache, "once", lambda _, make: make()),
+    ):
+        plan.compile()
+    return plan, set(texts)
 
 
 def assert_kernel_lowers(problem, entries, **options):
-    ((program, text),) = lower("cuda", problem, entries, fuses=True, **options)
-    assert program.path == "kernel"
-    assert "mosaic_gpu" in text
+    plan, texts = lower("cuda", problem, entries, has_kernel=True, **options)
+    assert set(plan.paths.values()) == {"kernel"}, plan
+    assert all("mosaic_gpu" in text for text in texts)
 
 
 @has_mosaic
@@ -124,8 +121,10 @@ def test_every_operation_lowers_on_vectors_and_on_scalars():
 
 @has_mosaic
 @pytest.mark.parametrize(("rates", "seeds"), [(3, 2), (1, 4)])
-def test_the_kernel_in_the_gpu_interpreter_gives_the_race(rates, seeds, caplog):
+def test_the_kernel_in_the_gpu_interpreter_gives_the_race(rates, seeds, caplog, cpu):
     from jax.experimental.pallas import mosaic_gpu
+
+    from jaxrace._compiler import mosaic
 
     weights = np.float32([1, 10])
     problem = Problem.from_function(lambda p: weights @ p**2, (2.0, -1.0), noise=0.5)
@@ -141,12 +140,11 @@ def test_the_kernel_in_the_gpu_interpreter_gives_the_race(rates, seeds, caplog):
         with mosaic_gpu.force_gpu_interpret_mode():
             return advance(*arguments)
 
+    instructions = {"rcp": lax.reciprocal, "sqrt": lax.sqrt, "rsqrt": lax.rsqrt}
     with (
-        planned_for("gpu", fuses=True),
-        mock.patch.object(
-            machine, "cores", return_value=1
-        ),  # The interpreter runs one kernel at a time.
+        planned_for("gpu", has_kernel=True),
         mock.patch.object(loop, "advance", interpreted),
+        mock.patch.object(mosaic, "by_instruction", lambda name, x: instructions[name](x)),
         caplog.at_level(logging.INFO, "jaxrace"),
     ):
         found = race(problem, entries, **settings).data
@@ -156,23 +154,80 @@ def test_the_kernel_in_the_gpu_interpreter_gives_the_race(rates, seeds, caplog):
     xr.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
-def wrong_kernel(program, constants, rows, run, *rest):
-    run = run._replace(state=jax.tree.map(lambda x: x + 1, run.state))
-    return loop.in_tiles(program._replace(stride=None), constants, rows, run, *rest)
+def stand_in(fault=None):
+    """In place of the kernel's module: XLA's own loop, with one thing wrong."""
+
+    def advance(program, constants, rows, run, seeds, drawn, time):
+        if fault == "ignores the noise":
+            drawn = jax.tree.map(jnp.zeros_like, drawn)
+        if fault == "reuses the first step's noise":
+            drawn = jax.tree.map(lambda x: jnp.broadcast_to(x[..., :1], x.shape), drawn)
+        plain = program._replace(tile=program.block)
+        end, (scores, path) = loop.in_tiles(plain, constants, rows, run, seeds, drawn, time)
+        ((new,), (old,)) = end.state.parts, run.state.parts
+        if fault == "leaves the parameters":
+            new = [old[0], *new[1:]]
+        if fault == "leaves the optimizer's state":
+            new = [new[0], *old[1:]]
+        if fault == "leaves one coordinate of one moment":
+            new[2] = new[2].at[..., 0].set(old[2][..., 0])
+        if fault == "overshoots by a hundredth":
+            new = [old[0] + 1.01 * (new[0] - old[0]), *new[1:]]
+        if fault == "zeroes the path":
+            path = jax.tree.map(jnp.zeros_like, path)
+        if fault == "repeats a record":
+            scores = [jnp.broadcast_to(x[..., :1], x.shape) for x in scores]
+        if fault == "ends healthy runs":
+            end = end._replace(
+                status=end.status._replace(diverged=end.step + 0 * end.status.diverged)
+            )
+        return end._replace(state=end.state._replace(parts=[new])), Records(scores, path)
+
+    return mock.Mock(advance=advance)
 
 
-@pytest.mark.parametrize(("steps", "module"), [(6, None), (9, mock.Mock(advance=wrong_kernel))])
-def test_a_kernel_that_cannot_load_or_is_wrong_costs_only_speed(executions, steps, module):
-    problem = problems.bowl(noise=0.1)
-    expected = race(problem, BUILT_IN["adam"], steps=steps).data
+FAULTS = {
+    None: None,
+    "leaves the parameters": "state",
+    "leaves the optimizer's state": "state",
+    "ignores the noise": "state",
+    "zeroes the path": "paths",
+    "reuses the first step's noise": "state",
+    "leaves one coordinate of one moment": "state",
+    "overshoots by a hundredth": "state",
+    "repeats a record": "scores",
+    "ends healthy runs": "status",
+    "cannot load": "failed with ModuleNotFoundError",
+}
+
+
+@pytest.mark.parametrize(("fault", "noticed"), FAULTS.items())
+def test_a_wrong_kernel_is_caught_and_costs_only_speed(fault, noticed):
+    # A problem of its own for each, since programs are cached by their mathematics.
+    scale = 2.5 + list(FAULTS).index(fault)
+    problem = Problem.from_function(lambda p: scale * (p**2).sum(), (-4.0, 3.0), noise=0.1)
+    with plain_path():
+        expected = race(problem, BUILT_IN["adam"], steps=9).data
+    module = None if fault == "cannot load" else stand_in(fault)
     with (
-        planned_for("gpu", fuses=True),
+        planned_for("gpu", has_kernel=True),
         mock.patch.dict(sys.modules, {"jaxrace._compiler.mosaic": module}),
     ):
-        result = race(problem, BUILT_IN["adam"], steps=steps)
-    assert executions[-1].jobs[0].blocks[0][0].program.path == "kernel"
-    assert result.data.attrs["path"] == "lanes"
-    xr.testing.assert_allclose(result.data, expected, rtol=1e-4)
+        found = race(problem, BUILT_IN["adam"], steps=9).data
+    assert found.attrs["path"] == ("lanes" if fault else "kernel")
+    assert noticed in found.attrs["fallbacks"] if fault else "fallbacks" not in found.attrs
+    xr.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", LANDSCAPES)
+def test_a_right_kernel_is_trusted_at_wild_rates(name):
+    entry = sweep(optax.sgd, learning_rate=log_grid(1e-8, 1e3, 128), momentum=0.9)
+    with (
+        planned_for("gpu", has_kernel=True),
+        mock.patch.dict(sys.modules, {"jaxrace._compiler.mosaic": stand_in()}),
+    ):
+        found = race(getattr(problems, name)(noise=0.25), entry, steps=5).data
+    assert (found.attrs["path"], found.attrs.get("fallbacks")) == ("kernel", None)
 
 
 def test_the_kernel_needs_a_recent_card_and_float32():
@@ -183,33 +238,30 @@ def test_the_kernel_needs_a_recent_card_and_float32():
     assert not any([runs_on("8.6"), runs_on("gfx942"), runs_on(""), runs_on("9.0", x64=True)])
 
 
-def test_a_step_that_the_kernel_lacks_is_left_to_xla():
-    problem = Problem.from_function(lambda p: jax.lax.lgamma(p).sum(), (2.0,))
-    assert [program.path for program, _ in lower("cuda", problem, BUILT_IN["sgd"], fuses=True)] == [
-        "lanes"
-    ]
+def test_only_the_entry_that_the_kernel_cannot_serve_is_left_to_xla():
+    odd = optax.stateless(lambda g, _: -lax.lgamma(g))
+    with planned_for("gpu", has_kernel=True):
+        plan = jaxrace.plan(problems.bowl(), {"SGD": BUILT_IN["sgd"], "Odd": odd}, steps=9)
+    assert plan.paths == {"SGD": "kernel", "Odd": "lanes"}
+    assert "lanes, since it uses lgamma, which the kernel lacks" in repr(plan)
 
 
 @pytest.mark.parametrize(
     "problem", [problems.rosenbrock(noise=0.5), problems.sparse_logistic(examples=512)]
 )
 def test_the_xla_path_lowers_for_a_tpu(problem):
-    ((program, text),) = lower("tpu", problem, BUILT_IN, steps=10_000, seeds=2, record=10)
-    assert program.unroll == (16 if program.in_lanes else 1)
+    plan, (text,) = lower("tpu", problem, BUILT_IN, steps=10_000, seeds=2, record=10)
+    assert plan.loops == 1
     assert "xla_cpu" not in text
 
 
-@pytest.mark.parametrize("record", [5, [17, 4321]])
-def test_an_accelerators_plan_gives_the_race_on_a_cpu(executions, record, x64):
+@pytest.mark.parametrize("path", ["lanes", "vmap"])
+@pytest.mark.parametrize("record", [1, 5, 7, 2002, [17, 4321]])
+def test_an_accelerators_plan_gives_the_race(record, path, x64):
     problem, entries = problems.bowl(noise=0.5), {name: BUILT_IN[name] for name in ("sgd", "adam")}
     settings = {"steps": 5005, "seeds": 3, "record": record, "target": 5.0}
-    with planned_for("tpu", call_seconds=2.5e-3):
+    with planned_for("tpu", call_seconds=2.5e-3, path=path):
         found = race(problem, entries, **settings)
-    job = executions[-1].jobs[0]
-    assert (job.blocks[0][0].program.unroll, job.timeline.stride) == (
-        16,
-        1001 if record == 5 else None,
-    )
     xr.testing.assert_allclose(found.data, race(problem, entries, **settings).data, rtol=1e-8)
 
 

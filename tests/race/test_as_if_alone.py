@@ -11,7 +11,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jax.experimental.ode import odeint
-from race.helpers import lanes_path, losses, plain_loop, plain_path, tiled
+from race.helpers import lanes_path, losses, plain_loop, plain_path, planned_for, tiled
 
 import jaxrace
 from jaxrace import Problem, axis, grid, log_grid, problems, race, schedules, sweep, uniform
@@ -78,6 +78,7 @@ PLANS = {
     "as planned": contextlib.nullcontext,
     "lanes": lanes_path,
     "vmap": plain_path,
+    "as on an accelerator": lambda: planned_for("tpu", call_seconds=2e-5),
     "in slices": lambda: tiled(call_seconds=1e-7),
 }
 

@@ -20,24 +20,24 @@ on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="these tune t
 RATES = sweep(optax.adam, learning_rate=log_grid(0.01, 0.1, 40))
 
 
-@on_cpu
-@pytest.mark.parametrize("style", compat.CPU_OPTIONS)
+@pytest.mark.parametrize("style", compat.OPTIONS)
 def test_xla_accepts_every_option(style):
-    compat.compile_for_cpu(jax.jit(jnp.sin).lower(1.0), style)
+    compat.compile_as(jax.jit(jnp.sin).lower(1.0), style)
     assert compat.rejected_options(style) == []
 
 
 @on_cpu
-def test_the_fast_path_runs_as_one_function_with_all_its_tuning(executions):
+def test_the_fast_path_runs_as_one_function_with_all_its_tuning():
     with tiled():
-        result = race(problems.rosenbrock(noise=0.5), RATES, steps=50, seeds=2)
-    assert (result.data.attrs["path"], result.data.attrs.get("fallbacks")) == ("lanes", None)
-    assert "xla_cpu_small_call" in executions[-1].executables_of(0)[0].advance.as_text()
+        plan = jaxrace.plan(problems.rosenbrock(noise=0.5), RATES, steps=50, seeds=2)
+    assert "xla_cpu_small_call" in plan.compile()[0].as_text()
+    assert plan.paths == {"adam": "lanes"}
+    assert "Slower than planned" not in repr(plan)
 
 
 @on_cpu
 def test_a_rejected_option_costs_only_itself_and_is_on_record(monkeypatch):
-    monkeypatch.setitem(compat.CPU_OPTIONS["one core"], "xla_no_such_option", 1)
+    monkeypatch.setitem(compat.OPTIONS["one core"], "xla_no_such_option", 1)
     monkeypatch.setattr(compat, "_rejected", set())
     given, compile_it = [], jax.stages.Lowered.compile
     monkeypatch.setattr(
@@ -45,14 +45,17 @@ def test_a_rejected_option_costs_only_itself_and_is_on_record(monkeypatch):
     )
     result = race(Problem.from_function(lambda p: 1.25 * rosenbrock(p), (0, 0)), RATES, steps=2)
     assert result.data.attrs["fallbacks"] == '["XLA rejected the option xla_no_such_option"]'
-    assert given[-1].keys() == compat.CPU_OPTIONS["one core"].keys() - {"xla_no_such_option"}
+    assert given[-1].keys() == compat.OPTIONS["one core"].keys() - {"xla_no_such_option"}
 
 
 @on_cpu
 def test_a_failure_of_the_loop_as_one_function_is_on_record(monkeypatch):
     monkeypatch.setattr(compat, "as_one_function", lambda *_: 1 / 0)
+    problem = Problem.from_function(lambda p: 1.5 * rosenbrock(p), (0, 0))
     with tiled():
-        result = race(Problem.from_function(lambda p: 1.5 * rosenbrock(p), (0, 0)), RATES, steps=2)
+        result, plan = race(problem, RATES, steps=2), jaxrace.plan(problem, RATES, steps=2)
+    plan.compile()
+    assert "Slower than planned: The loop as one function failed" in repr(plan)
     assert "loop as one function failed" in result.data.attrs["fallbacks"]
     assert result.data.attrs["path"] == "lanes"
     assert np.isfinite(losses(result)).all()

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 import threadpoolctl
-from race.helpers import losses, plain_loop, plans
+from race.helpers import losses, plain_loop
 
 import jaxrace
 from jaxrace import Problem, log_grid, race, sweep
@@ -46,15 +46,15 @@ def blas_threads():
 def assert_as_alone(f, factory):
     """Even on one seed there is a job for each core, and the runs equal a plain loop."""
     before = blas_threads()
-    with plans() as executions:
-        result = race(
-            Problem.from_function(f, START), sweep(factory, rate=RATES), steps=30, record=1
-        )
+    arguments = Problem.from_function(f, START), sweep(factory, rate=RATES)
+    result = race(*arguments, steps=30, record=1)
     assert before.items() <= blas_threads().items()
     expected, _ = plain_loop(f, jnp.asarray(START), factory(RATES[-1]), 30)
     np.testing.assert_allclose(losses(result)[-1, 0], expected[[0, -1]], rtol=2e-3)
     if jax.default_backend() == "cpu":
-        assert len(executions[-1].jobs) >= min(machine.cores(), len(RATES) // 2)
+        assert jaxrace.plan(*arguments, steps=30, record=1).loops >= min(
+            machine.cores(), len(RATES) // 2
+        )
 
 
 @pytest.mark.parametrize("routine", ROUTINES.values(), ids=ROUTINES)

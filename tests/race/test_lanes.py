@@ -76,7 +76,7 @@ def assert_lanes_agree(names):
         lambda x: {"both": jax.value_and_grad(f)(x)}, x=POINTS[0].astype(np.float32)
     )
     scalar = lanes.to_lanes(graph)
-    assert scalar is not None
+    assert not isinstance(scalar, str), scalar
     assert all(kind.shape == () for kind in scalar.types)
     elements = [x for array in constants for x in np.ravel(array)]
 

@@ -85,16 +85,18 @@ class TestDivergence:
         alone = jaxrace.run(problem, optax.sgd(1.0), jax.random.key(0), steps=4)
         assert (alone.loss.tolist(), alone.diverged_at) == ([10, 9, 8, np.inf, np.inf], 3)
 
-    def test_a_batch_that_fails_at_the_edge_of_a_slice_of_time(self, executions):
+    def test_a_batch_that_fails_at_the_edge_of_a_slice_of_time(self, monkeypatch):
         def factory(bad):
             def loss(p, count, batch, key):  # Only training fails, and only at one step.
                 return p**2 * jnp.where((key is not None) & (count == bad), jnp.inf, 1), count + 1
 
             return Problem.from_model(loss, (1.0, 0.0), np.ones(2))
 
+        firsts, advance = set(), Block.advance
+        monkeypatch.setattr(Block, "advance", lambda *a: firsts.add(a[2].first) or advance(*a))
         with tiled(call_seconds=1e-7):
             result = race(sweep(factory, bad=range(1, 40)), optax.sgd(0.1), steps=40, keep="path")
-        assert executions[-1].jobs[0].timeline.length < 39
+        assert len(firsts) > 2
         after = np.arange(41) >= np.arange(1, 40)[:, None]
         np.testing.assert_array_equal(np.isinf(result.data["loss"][:, 0, 0]), after)
         np.testing.assert_array_equal(np.isnan(result.data["params"][:, 0, 0, :, 0]), after)
@@ -247,13 +249,13 @@ def test_other_libraries_types_work_where_the_plain_ones_do(tmp_path):
     xr.testing.assert_identical(jaxrace.load(tmp_path / "race.nc").data, plain.data)
 
 
-def test_data_is_an_argument_and_is_not_copied_for_each_run(executions):
+def test_data_is_an_argument_and_is_not_copied_for_each_run():
     table = np.random.default_rng(0).normal(size=(20_000, 100)).astype(np.float32)  # 8 MB
     problem = Problem.from_function(
         lambda p: (p * table.mean(0)).sum() + table[0] @ p**2, np.ones(100)
     )
-    race(problem, sweep(optax.sgd, learning_rate=log_grid(1e-4, 1e-2, 256)), steps=2)
-    compiled = executions[-1].executables_of(0)[0].advance
+    rates = sweep(optax.sgd, learning_rate=log_grid(1e-4, 1e-2, 256))
+    (compiled,) = jaxrace.plan(problem, rates, steps=2).compile()
     assert len(compiled.as_text()) < 500_000
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * table.nbytes
 

@@ -91,10 +91,13 @@ def test_only_the_argument_that_is_branched_on_becomes_static():
     )
 
 
-def test_groups_that_differ_only_in_numbers_share_one_program(executions):
+def test_groups_that_differ_only_in_numbers_share_one_program():
     entries = {f"Adam {i}": optax.adam(0.01 * (i + 1), b1=0.02 * (i + 1)) for i in range(20)}
     result = race(PROBLEM, entries, steps=10)
-    assert {len(bundle.groups) for job in executions[-1].jobs for bundle, _ in job.blocks} == {1}
+    two = dict(list(entries.items())[:2])
+    assert jaxrace.plan(PROBLEM, entries, steps=10).compile() == (
+        jaxrace.plan(PROBLEM, two, steps=10).compile()
+    )
     for name in ("Adam 0", "Adam 13"):
         expected, _ = plain_loop(rosenbrock, START, entries[name], 10)
         np.testing.assert_allclose(losses(result, name)[0, 0], expected, rtol=2e-4)
