@@ -2,16 +2,17 @@
 #   make test PYTHON=python3.13 VENV=.venv-3.13
 PYTHON ?= python3
 VENV ?= .venv
+EXTRA ?= test
 BIN := $(VENV)/bin
 OLDEST_TESTS := tests/results/test_storage.py tests/results/test_format_1.py \
 	tests/large/test_checkpoints.py tests/race/test_race.py tests/problems/test_frameworks.py
 
-.PHONY: race test test-oldest lint bench clean
+.PHONY: race test test-oldest gpu-compile lint bench clean
 
 race: $(VENV)/.installed
 	@$(BIN)/jaxrace $(ARGS)
 
-test: $(VENV)/.installed-test
+test: $(VENV)/.installed-$(EXTRA)
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # On the oldest versions that pyproject.toml allows, which need Python 3.11. They call their own
@@ -19,6 +20,12 @@ test: $(VENV)/.installed-test
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest FLOORS=1 \
 		ARGS='-W ignore::DeprecationWarning $(OLDEST_TESTS) $(ARGS)'
+
+# Compiles races for an H100 and an A100, with no card. It needs Linux, Python 3.12 or newer, and
+# 7 GB for NVIDIA's libraries.
+gpu-compile:
+	JAXRACE_GPU_COMPILE=1 JAX_PLATFORMS=cpu $(MAKE) test VENV=.venv-gpu EXTRA=gpu-compile \
+		ARGS='tests/gpu_compile $(ARGS)'
 
 lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 	$(BIN)/ruff check .
@@ -32,7 +39,7 @@ bench: $(VENV)/.installed-datasets
 	$(BIN)/python benchmarks/optimizer_updates.py --seconds 1.5
 
 clean:
-	rm -rf $(VENV) .venv-oldest
+	rm -rf $(VENV) .venv-oldest .venv-gpu
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxrace needs Python 3.11 or newer: make PYTHON=...")'

@@ -21,6 +21,9 @@ from jaxrace.problems import Problem
 if TYPE_CHECKING:
     from jaxrace._result.result import Result
 
+# XLA pads its buffers, and keeps some longer than it must: up to a fifth more in test_counts.py.
+_MARGIN, _SLACK_BYTES = 1.5, 1 << 20
+
 
 class Plan:
     """How a race would be run. Print it for each entry's path, and why it is no faster one.
@@ -44,8 +47,8 @@ class Plan:
         )
         self.programs = len(self._distinct())
         arrays = {id(x): x for each in self._executables for x in jax.tree.leaves(each.given)}
-        self.memory = max(job.working_bytes for job in execution.jobs)
-        self.memory += size_in_bytes(arrays.values())
+        self.memory = int(_MARGIN * max(job.working_bytes for job in execution.jobs))
+        self.memory += size_in_bytes(arrays.values()) + _SLACK_BYTES
 
     @property
     def paths(self) -> dict[str, str]:

@@ -6,7 +6,7 @@ The grid is (part, outer, chunk). A chunk is a vector of runs along the tile's l
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -42,11 +42,15 @@ _MOST_CARRIED = 64
 
 
 class _Buffer(NamedTuple):
-    """An array laid out flat, as (element, outer, lane). It lacks the axes that it is alike on."""
+    """An array laid out flat, as (outer, element, lane). It lacks the axes that it is alike on.
+
+    So the noise of one seed lies in the order of its steps, and is mostly read from the cache.
+    """
 
     varies: Varies
     elements: int
     dtype: Any
+    turns: int = 1  # A step or a record takes only one turn's share of the elements.
 
 
 class _Layout:
@@ -61,47 +65,58 @@ class _Layout:
         self.width = math.gcd(self._lanes, next(widths, WARPGROUP) if is_full else WARPGROUP)
         self.chunks = self._lanes // self.width
 
-    def flatten(self, array: jax.Array, varies: Varies) -> tuple[jax.Array, _Buffer]:
+    def flatten(
+        self, array: jax.Array, varies: Varies, turns: int = 1
+    ) -> tuple[jax.Array, _Buffer]:
         """From an array whose first axes are those of (row, seed) that it varies along."""
         array = array.reshape(*array.shape[: varies.rank], -1)
+        buffer = _Buffer(varies, array.shape[-1], array.dtype, turns)
         if varies is RUN and self._rows_last:
             array = array.swapaxes(0, 1)
-        buffer = _Buffer(varies, array.shape[-1], array.dtype)
-        return jnp.moveaxis(array, -1, 0).astype(_stored(array.dtype)).ravel(), buffer
+        if self._by_lane(varies):
+            array = array.swapaxes(-1, -2)
+        return array.astype(_stored(array.dtype)).ravel(), buffer
 
-    def output_like(self, elements: int, dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((elements * self.outer * self._lanes,), _stored(dtype))
+    def output_like(self, buffer: _Buffer) -> jax.ShapeDtypeStruct:
+        size = buffer.elements * self.outer * self._lanes
+        return jax.ShapeDtypeStruct((size,), _stored(buffer.dtype))
 
     def unflatten(self, flat: jax.Array, dtype: Any) -> jax.Array:
         """To (row, seed, element)."""
-        array = flat.reshape(-1, self.outer, self._lanes).astype(dtype)
-        return array.transpose((2, 1, 0) if self._rows_last else (1, 2, 0))
+        array = flat.reshape(self.outer, -1, self._lanes).astype(dtype)
+        return array.transpose((2, 0, 1) if self._rows_last else (0, 2, 1))
 
-    def read(self, ref: Any, buffer: _Buffer, first: Any = 0) -> list[Any]:
-        values = [ref[self._index(first + i, buffer.varies)] for i in range(buffer.elements)]
-        return [x != 0 for x in values] if buffer.dtype == bool else values
+    def read(self, refs: Sequence[Any], buffers: Sequence[_Buffer], turn: Any = 0) -> list[Any]:
+        return [
+            ref[index] != 0 if dtype == np.bool_ else ref[index]
+            for ref, index, dtype in self._places(refs, buffers, turn)
+        ]
 
     def write(
-        self, refs: Sequence[Any], values: Sequence[Any], sizes: Sequence[int], turn: Any = 0
+        self, refs: Sequence[Any], buffers: Sequence[_Buffer], values: Sequence[Any], turn: Any = 0
     ) -> None:
-        remaining = iter(values)
-        for ref, size in zip(refs, sizes, strict=True):
-            for i in range(size):
-                value = self.as_vector(next(remaining))
-                if value.dtype == bool:
-                    value = jnp.where(value, np.int32(1), np.int32(0))
-                ref[self._index(turn * size + i, RUN)] = value
+        places = self._places(refs, buffers, turn)
+        for (ref, index, dtype), value in zip(places, map(self.as_vector, values), strict=True):
+            ref[index] = jnp.where(value, np.int32(1), np.int32(0)) if dtype == np.bool_ else value
 
     def as_vector(self, value: Any) -> jax.Array:
         return value if np.ndim(value) else lax.broadcast(value, (self.width,))
 
-    def _index(self, element: Any, varies: Varies) -> Any:
-        by_lane = varies is RUN or varies is (ROW if self._rows_last else SEED)
-        if varies is RUN or (varies is not SAME and not by_lane):
-            element = element * self.outer + lax.axis_index("outer")
-        if not by_lane:
-            return element
-        return pl.ds((element * self.chunks + lax.axis_index("chunk")) * self.width, self.width)
+    def _by_lane(self, varies: Varies) -> bool:
+        return varies is RUN or varies is (ROW if self._rows_last else SEED)
+
+    def _places(self, refs: Sequence[Any], buffers: Sequence[_Buffer], turn: Any) -> Iterator[Any]:
+        """Where this block's share of each element of one turn lies."""
+        for ref, (varies, elements, dtype, turns) in zip(refs, buffers, strict=True):
+            first, by_lane = turn * (elements // turns), self._by_lane(varies)
+            if varies is RUN or not (varies is SAME or by_lane):
+                first += lax.axis_index("outer") * elements
+            for index in (first + i for i in range(elements // turns)):
+                if by_lane:
+                    index = pl.ds(
+                        (index * self.chunks + lax.axis_index("chunk")) * self.width, self.width
+                    )
+                yield ref, index, dtype
 
 
 def advance(
@@ -115,10 +130,13 @@ def advance(
 ) -> tuple[RunState, Records]:
     layout, segments = _Layout(program), len(time.stops)
     runs = [RunState(x, run.step, of_part(run.status, i)) for i, x in enumerate(run.state.parts)]
-    parts = [_Part(program, i, layout, constants, rows[i], x, drawn) for i, x in enumerate(runs)]
+    parts = [
+        _Part(program, i, layout, constants, rows[i], x, drawn, segments)
+        for i, x in enumerate(runs)
+    ]
     clock = [time.first[None], time.stops, time.recorded.astype(np.int32)]
     inputs, structure = jax.tree.flatten((clock, [part.inputs for part in parts]))
-    outputs, out_structure = jax.tree.flatten([part.outputs_like(segments) for part in parts])
+    outputs, out_structure = jax.tree.flatten([part.outputs_like() for part in parts])
 
     def kernel(*refs: Any) -> None:
         clock_refs, part_refs = jax.tree.unflatten(structure, refs[: len(inputs)])
@@ -150,14 +168,15 @@ class _Part:
         rows: Rows,
         run: RunState,
         drawn: Draws,
+        segments: int,
     ) -> None:
-        part, numbers = program.parts[index], program.needs.noise
+        part = program.parts[index]
         self._layout, self._run, self._graphs = layout, run, program.kernel[index]
         self._varies = [*part.map(lambda _: RUN, lambda _: SAME, run.state), SAME]
         self._varies += [RUN for _ in jax.tree.leaves(run.status)]
 
         fixed = constants._replace(parts=[constants.parts[index]]).without_init()
-        unstore = np.argsort(noise_order(numbers, program.block.seeds))
+        unstore = np.argsort(noise_order(program.needs.noise, program.block.seeds))
         groups = {
             "fixed": [(x, SAME) for x in jax.tree.leaves(fixed)],
             "rows": [(x, ROW) for x in jax.tree.leaves(rows)],
@@ -165,16 +184,23 @@ class _Part:
             "noise": [(x.transpose(unstore).swapaxes(0, 1), SEED) for x in drawn.noise],
         }
         groups["table"] = [(x, SAME) for x in self._table(groups, program.length)]
-        flat = {name: [layout.flatten(*pair) for pair in group] for name, group in groups.items()}
+        turns = {"noise": program.length, "table": program.length}
+        flat = {
+            name: [layout.flatten(*pair, turns.get(name, 1)) for pair in group]
+            for name, group in groups.items()
+        }
         self.inputs = {name: [array for array, _ in group] for name, group in flat.items()}
         self._buffers = {name: [buffer for _, buffer in group] for name, group in flat.items()}
-        for name, elements in (("noise", numbers), ("table", 1)):  # A step reads its own share.
-            self._buffers[name] = [x._replace(elements=elements) for x in self._buffers[name]]
-        self._last = program.length - 1
 
         score = part.graphs.score
         kept = score.likes(score.outputs["params"]) if program.keeps_path else []
         self._records = Records(score.likes(score.outputs["scores"]), kept)
+        # Every thread writes its runs' state, even those leaves that all have in common.
+        self._ends = [buffer._replace(varies=RUN) for buffer in self._buffers["run"]]
+        self._recorded = [
+            _Buffer(RUN, segments * x.size, x.dtype, segments)
+            for x in jax.tree.leaves(self._records)
+        ]
 
     def _table(self, groups: dict[str, list[tuple[jax.Array, Varies]]], length: int) -> list[Any]:
         """What all runs share at each step of the slice."""
@@ -185,21 +211,14 @@ class _Part:
         at = jax.vmap(lambda turn: self._graphs.table(fixed=fixed, run=run, turn=[turn])["table"])
         return at(lax.iota(np.int32, length))
 
-    def outputs_like(self, segments: int) -> tuple[list[Any], list[Any]]:
-        like = self._layout.output_like
-        return (
-            [like(buffer.elements, buffer.dtype) for buffer in self._buffers["run"]],
-            [like(segments * x.size, x.dtype) for x in jax.tree.leaves(self._records)],
-        )
+    def outputs_like(self) -> list[list[Any]]:
+        return [list(map(self._layout.output_like, x)) for x in (self._ends, self._recorded)]
 
     def run(self, clock: Any, refs: Any, run_refs: Any, record_refs: Any) -> None:
         layout, (first_ref, stops, recorded) = self._layout, clock
 
         def read(group: str, turn: Any = 0) -> list[Any]:
-            pairs = zip(refs[group], self._buffers[group], strict=True)
-            return [
-                x for ref, buffer in pairs for x in layout.read(ref, buffer, turn * buffer.elements)
-            ]
+            return layout.read(refs[group], self._buffers[group], turn)
 
         given, first, start = (
             {"fixed": read("fixed"), "rows": read("rows")},
@@ -214,23 +233,14 @@ class _Part:
             pairs = zip(run, start, strict=True)
             return [layout.as_vector(x) if old.ndim else x for x, old in pairs]
 
-        def drawn(step: Any) -> dict[str, list[Any]]:
-            turn = jnp.minimum(step - first, self._last)
-            return {group: read(group, turn) for group in ("noise", "table")}
-
-        def step(index: Any, ahead: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
-            following = drawn(index + 1)  # read a step ahead, which hides the wait for memory
-            moved = evaluate(self._graphs.step, run=ahead[0], **ahead[1])["run"]
-            return as_at_start(moved), following
+        def step(turn: Any, run: list[Any]) -> list[Any]:
+            now = {group: read(group, turn) for group in ("noise", "table")}
+            return as_at_start(evaluate(self._graphs.step, run=run, **now)["run"])
 
         def segment(turn: Any, progress: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
-            run, now = progress
-            run, _ = lax.fori_loop(now, stops[turn], step, (run, drawn(now)))
-            seen, sizes = (
-                evaluate(self._graphs.record, run=run),
-                [x.size for x in jax.tree.leaves(self._records)],
-            )
-            layout.write(record_refs, seen["records"], sizes, turn)
+            run = lax.fori_loop(progress[1] - first, stops[turn] - first, step, progress[0])
+            seen = evaluate(self._graphs.record, run=run)
+            layout.write(record_refs, self._recorded, seen["records"], turn)
             # The status comes last among a run's scalars.
             kept, is_recorded = (
                 len(run) - len(seen["status"]),
@@ -240,7 +250,7 @@ class _Part:
             return [*run[:kept], *(lax.select(is_recorded, *pair) for pair in pairs)], stops[turn]
 
         end, _ = lax.fori_loop(0, stops.shape[0], segment, (start, first))
-        layout.write(run_refs, end, [buffer.elements for buffer in self._buffers["run"]])
+        layout.write(run_refs, self._ends, end)
 
     def results(
         self, run: Sequence[jax.Array], records: Sequence[jax.Array]

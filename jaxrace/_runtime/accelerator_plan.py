@@ -35,7 +35,8 @@ _PADDINGS = (64, 32), (32, 8)  # rows and seeds
 _FREE_BYTES = 16 << 20  # of records, which take a few milliseconds to copy
 _MOST_PARTS = 32
 _MOST_RUNS = 1 << 22  # in a block; the card is long full, and its records are copied in one piece
-_SHARE_FOR_BUFFERS = 8  # of the memory, for the draws and again for the records of one call
+_BUFFERS = 16  # in the memory. One call's draws take one, and its records three.
+_LARGEST_BUFFER = 512 << 20  # It is held again on the host, and the kernel indexes it in int32.
 _UNROLLS = range(16, 9, -1)  # XLA fuses the steps of unrolled lanes into one launch
 _UNROLL_FROM_STEPS = 5000  # since they take 2.5 times as long to compile
 
@@ -46,8 +47,8 @@ class AcceleratorPlanner(Planner):
 
     def lanes_obstacle(self, group: Group) -> str:
         if any(_rounds_products(x) for role in ("step", "score") for x in group.graphs_for(role)):
-            return "its matrix products are rounded, as those of lanes are not"
-        return super().lanes_obstacle(group)
+            return "lanes would multiply its matrices more precisely than other paths do"
+        return ""
 
     def estimates(self) -> list[Estimate]:
         found = super().estimates()
@@ -80,7 +81,7 @@ class AcceleratorPlanner(Planner):
             return each._replace(reason=kernel.NEEDS)
         if is_light:
             return each._replace(reason="the race is too short to repay compiling the kernel")
-        if kernel.WARPGROUP * each.working_bytes > self._room:
+        if kernel.WARPGROUP * self.run_bytes([each], 0) > self._room:
             return each._replace(reason="the kernel needs more memory")
         graphs = kernel.graphs(self.program([each], [each], Shape(1, 1), tile=Shape(1, 1)))
         if isinstance(graphs, str):
@@ -89,7 +90,7 @@ class AcceleratorPlanner(Planner):
 
     @property
     def _room(self) -> int:
-        return self.memory - 2 * self.memory // _SHARE_FOR_BUFFERS
+        return self.memory - 4 * self.memory // _BUFFERS
 
     def _bundles(self, family: Members, devices: int) -> list[Members]:
         """A group joins a larger one's loop, unless its padded runs cost more than a loop does."""
@@ -99,7 +100,7 @@ class AcceleratorPlanner(Planner):
             last = bundles[-1] if bundles else []
             runs = pieces(rows_of([*last, each]) * seeds, devices)
             has_room = runs * each.run_seconds <= each.tile_seconds
-            fits = least_runs * sum(x.working_bytes for x in [*last, each]) <= self._room
+            fits = least_runs * self.run_bytes([*last, each], 0) <= self._room
             # Where the runs are too few to go round the devices, the entries do.
             most = min(_MOST_PARTS, pieces(len(family) * rows_of([*last, each]) * seeds, devices))
             if last and has_room and fits and len(last) < most and not each.is_alone:
@@ -112,8 +113,7 @@ class AcceleratorPlanner(Planner):
         if members[0].is_alone:
             return Shape(1, 1)
         rows, seeds = rows_of(members), self.request.seeds
-        each_run = sum(x.working_bytes + 2 * self.record_bytes(members) for x in members)
-        most = int(np.clip(self._room // each_run, 1, _MOST_RUNS))
+        most = int(np.clip(self._room // self.run_bytes(members, 0), 1, _MOST_RUNS))
         if members[0].path == "kernel":
             return _kernel_block(rows, seeds, max(most, kernel.WARPGROUP), devices)
         # Where padding is free, other counts can use the same program.
@@ -126,10 +126,8 @@ class AcceleratorPlanner(Planner):
         return even_block(rows, seeds, most, devices)
 
     def _timeline(self, members: Members, block: Shape, is_light: bool) -> Timeline:
-        buffer, seconds = (
-            self.memory // _SHARE_FOR_BUFFERS,
-            step_seconds(members, block, block.runs),
-        )
+        buffer = min(self.memory // _BUFFERS, _LARGEST_BUFFER)
+        seconds = step_seconds(members, block, block.runs)
         drawn = max(8, drawn_bytes(members, block.seeds))
         # Drawing takes several times the memory of its result.
         most_steps = int(

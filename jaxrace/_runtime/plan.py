@@ -26,6 +26,7 @@ from jaxrace._compiler.tile import STEP_OUTPUTS, in_common
 from jaxrace._forms import size_in_bytes
 from jaxrace._runtime import cost
 from jaxrace._runtime.machine import Machine
+from jaxrace._runtime.outputs import STATUS_BYTES
 from jaxrace._runtime.timeline import Timeline
 
 _ALWAYS_LANES_OPERATIONS = 400
@@ -151,7 +152,8 @@ class Planner(abc.ABC):
         return list(map(self._estimate, self.groups))
 
     def lanes_obstacle(self, group: Group) -> str:
-        return "lanes are switched off" if steering.get().path == "vmap" else ""
+        """Why this platform keeps a group out of the lanes that it would fit, if it does."""
+        return ""
 
     def on_path(self, group: Group, path: Any, reason: str = "") -> Estimate:
         request = self.request
@@ -173,6 +175,11 @@ class Planner(abc.ABC):
         kept = score.outputs["scores"] + score.outputs["params"] * self.request.keeps_path
         return size_in_bytes(score.likes(kept))
 
+    def run_bytes(self, members: Members, segments: int) -> int:
+        """For one run of each. Records are made, rearranged, and kept until they are copied."""
+        recorded = self.record_bytes(members) * segments + STATUS_BYTES
+        return sum(each.working_bytes + 3 * recorded for each in members)
+
     def program(self, family: Members, members: Members, block: Shape, **rest: Any) -> Program:
         groups = [each.group for each in members]
         shared = groups[0].problems.shared
@@ -192,9 +199,8 @@ class Planner(abc.ABC):
         groups, reasons = zip(*((each.group, each.reason) for each in members), strict=True)
         bundle, block = Bundle(groups, program, reasons), program.block
         seconds = step_seconds(members, program.tile, block.runs) * self.request.steps
-        recorded = self.record_bytes(members) * time.segments * len(members)
-        working = block.runs * (sum(each.working_bytes for each in members) + recorded)
-        working += drawn_bytes(members, block.seeds) * time.length
+        working = block.runs * self.run_bytes(members, time.segments)
+        working += 2 * drawn_bytes(members, block.seeds) * time.length  # and a rearranged copy
         return [
             Job(time, 0, ((bundle, row),), not self._is_random, light, seconds, working)
             for row in range(0, rows_of(members), block.rows)
@@ -205,9 +211,11 @@ class Planner(abc.ABC):
         return [job._replace(first_seed=first) for first in first_seeds for job in jobs]
 
     def _estimate(self, group: Group) -> Estimate:
-        size = self.lanes_obstacle(group) or _size_as_lanes(group)
+        size = "lanes are switched off" if steering.get().path == "vmap" else _size_as_lanes(group)
         if isinstance(size, str):
             return self.on_path(group, "vmap", size)
+        if obstacle := self.lanes_obstacle(group):
+            return self.on_path(group, "vmap", obstacle)
         # Lanes take a millisecond an operation to compile, and gain less the larger the step.
         plain = self.on_path(group, "vmap", "the race is too short to repay compiling lanes")
         repays = size <= _ALWAYS_LANES_OPERATIONS or self.race_seconds(plain) > (size / 2000) ** 3

@@ -100,7 +100,9 @@ def in_strides(
     scoring = segments * wait * (lengths < gaps[-1])
     best = np.argmin(np.minimum(masked, exact) + scoring)
     steps, is_masked = int(lengths[best]), bool(masked[best] < exact[best])
-    stride = Stride(steps, is_masked, bool(is_skipped[best]) or not is_masked, steps >= int(gaps[-1]))
+    stride = Stride(
+        steps, is_masked, bool(is_skipped[best]) or not is_masked, steps >= int(gaps[-1])
+    )
     count = _even(int(segments[best]), max(2, min(most_steps // steps + 1, most_records)))
     count = _round_up(count, True) if coarse else count
     return Timeline(whole, count * steps, count, stride)

@@ -72,7 +72,8 @@ def loops(compiled):
 
     def within(name):
         body = bodies[name].split("\n}")[0]
-        inner = re.findall(r"(?:body=|to_apply=|branch_computations=\{.*)%([\w.-]+)", body)
+        called = re.findall(r"(?:body|to_apply|_computations?)=(\{.*?\}|%[\w.-]+)", body)
+        inner = re.findall(r"%([\w.-]+)", " ".join(called))
         return body + "".join(map(within, inner))
 
     found = []

@@ -1,5 +1,6 @@
 import shlex
 import subprocess
+import textwrap
 
 import jax
 import numpy as np
@@ -45,15 +46,22 @@ ISOLATED = ["unshare", "--net", "--uts", "sh", "-c"]
 SET_UP = "ip link set lo up && hostname localhost"
 
 
-def test_two_processes_share_a_race_and_its_checkpoint(tmp_path, on_one_device):
+def in_two_processes(code, cwd, **environment):
+    """What both printed. The code has its `rank`."""
     probe = subprocess.run(
         f"{shlex.join(ISOLATED)} '{SET_UP}'", shell=True, capture_output=True, text=True
     )
     if probe.returncode:
         pytest.skip(f"No network namespace can be made here: {probe.stderr.strip()}")
+    code = "rank = int(sys.argv[1])\njoin_hosts(rank, 8476)\n" + textwrap.dedent(code)
+    python = shlex.join(["timeout", "170", *processes.command(code)])
+    both = f"{SET_UP} && {{ {python} 0 & {python} 1 && wait $!; }}"
+    environment = {**processes.ENVIRONMENT, **environment}
+    return subprocess.check_output([*ISOLATED, both], cwd=cwd, env=environment, text=True)
+
+
+def test_two_processes_share_a_race_and_its_checkpoint(tmp_path, on_one_device):
     code = f"""
-        rank = int(sys.argv[1])
-        join_hosts(rank, 8476)
         from jaxrace._runtime.execute import Execution
         ran, run_job = [], Execution._run_job
         Execution._run_job = lambda self, job, *rest: (ran.append(job), run_job(self, job, *rest))
@@ -68,11 +76,7 @@ def test_two_processes_share_a_race_and_its_checkpoint(tmp_path, on_one_device):
         except ValueError as error:
             print(error)
     """
-    python = shlex.join(["timeout", "170", *processes.command(code)])
-    both = f"{SET_UP} && {{ {python} 0 & {python} 1 && wait $!; }}"
-    printed = subprocess.check_output(
-        [*ISOLATED, both], cwd=tmp_path, env=processes.ENVIRONMENT, text=True
-    )
+    printed = in_two_processes(code, tmp_path)
     assert printed.count("same arguments") == 2
     first, *others = (jaxrace.load(path).data for path in tmp_path.glob("*.nc"))
     assert len(others) == 3
@@ -81,3 +85,45 @@ def test_two_processes_share_a_race_and_its_checkpoint(tmp_path, on_one_device):
     # Two processes plan other tiles than one, so compare the runs that do not amplify rounding.
     calm = first["learning_rate"] < 1e-3 * np.where(first["entry"] == "Adam", 2, 0.5)
     np.testing.assert_allclose(first["loss"][calm], on_one_device["loss"][calm], rtol=1e-3)
+
+
+def test_unlike_hosts_make_one_plan_or_are_refused_first(tmp_path):
+    code = """
+        from unittest import mock
+        from jaxrace._compiler import compat
+        from jaxrace._runtime.plan import steered
+        # One host has the kernel and the other more memory, and the rows arrive out of order.
+        gather = compat.gather_from_all_processes
+        compat.gather_from_all_processes = lambda message: gather(message)[::-1]
+        with steered(platform="gpu", has_kernel=rank == 0, light_seconds=0):
+            options = dict(seeds=50, rates=300, memory=f"{1 + 9 * rank}MB")
+            print(sweep_race(**options, call=jaxrace.plan), file=open(f"plan{rank}", "w"))
+            sweep_race(**options).save(f"{rank}.nc")
+        sweep_race(seeds=50, rates=300, devices=jax.local_devices()).save(f"alone{rank}.nc")
+        kind = property(lambda _: ["NVIDIA A100", "NVIDIA H100"][rank])
+        with mock.patch.object(jax.Device, "device_kind", kind):
+            try:
+                sweep_race()
+            except ValueError as error:
+                print(error)
+    """
+    printed = in_two_processes(code, tmp_path)
+    assert printed.count("must have the same kind of device") == 2
+    assert (tmp_path / "plan0").read_text() == (tmp_path / "plan1").read_text()
+    first, second, alone = (jaxrace.load(tmp_path / f"{x}.nc").data for x in (0, 1, "alone1"))
+    xr.testing.assert_identical(first, second)
+    calm = first["learning_rate"] < 5e-4
+    np.testing.assert_allclose(first["loss"][calm], alone["loss"][calm], rtol=1e-3)
+
+
+def test_a_host_waits_for_a_slow_one_beyond_the_limit_of_a_gather(tmp_path):
+    code = f"""
+        from jaxrace._runtime.block import Block
+        from jaxrace._runtime.plan import steered
+        close, pauses = Block.close, [13 * rank]
+        Block.close = lambda *a: (time.sleep(pauses.pop() if pauses else 0), close(*a))
+        with steered(meeting_seconds=0.5):
+            print(sweep_race(**{OPTIONS}).data.sizes["seed"], "seeds")
+    """
+    printed = in_two_processes(code, tmp_path, XLA_FLAGS="--xla_cpu_collective_timeout_seconds=10")
+    assert printed.count("19 seeds") == 2
