@@ -18,6 +18,7 @@ def test_with_no_arguments_it_prints_both_tables_and_the_tuned_ranking_and_write
 
 
 def test_options_choose_the_comparison_and_a_folder_gets_its_files(tmp_path, capsys):
+    pytest.importorskip("h5netcdf")
     options = "--problem Booth --optimizers Adam,lion optax.sgd --steps 5e1 --seeds 8 --noise 0.1"
     assert main([*options.split(), "--out", str(tmp_path / "new")]) == 0
     assert "The Optimizer Race" not in capsys.readouterr().out

@@ -1,8 +1,8 @@
 """Plans for a GPU or TPU: as few loops as memory allows, shared evenly among the devices.
 
 A step there costs its kernel launches until the card is full, however few the runs. So all runs
-share one loop, and only an entry that fills the card by itself gets its own. The constants were
-measured on an H100, by `benchmarks/accelerator.py`.
+share one loop, and only an entry that fills the card by itself gets its own. The constants are
+estimates for an H100, from its data sheet and the compiler's counts.
 """
 
 import numpy as np
