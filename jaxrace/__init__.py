@@ -29,7 +29,17 @@ if TYPE_CHECKING:
     from jaxrace._result.result import Result
     from jaxrace._run import Run, run
     from jaxrace._runtime.unfinished import Interrupted
-    from jaxrace._sweep import Sweep, axis, fixed, grid, log_grid, log_uniform, sweep, uniform
+    from jaxrace._sweep import (
+        Sweep,
+        axis,
+        fixed,
+        given,
+        grid,
+        log_grid,
+        log_uniform,
+        sweep,
+        uniform,
+    )
     from jaxrace._tuning.studies import Comparison, Suite, Tuning, load
     from jaxrace._tuning.tune import compare, tune
     from jaxrace.problems import Problem
@@ -55,6 +65,7 @@ __all__ = [
     "eval_params",
     "explore",
     "fixed",
+    "given",
     "grid",
     "load",
     "log_grid",
@@ -86,7 +97,17 @@ _LAZY_NAMES = {
     "_runtime.unfinished": ("Interrupted",),
     "_result.merge": ("merge",),
     "_result.result": ("Result",),
-    "_sweep": ("Sweep", "axis", "fixed", "grid", "log_grid", "log_uniform", "sweep", "uniform"),
+    "_sweep": (
+        "Sweep",
+        "axis",
+        "fixed",
+        "given",
+        "grid",
+        "log_grid",
+        "log_uniform",
+        "sweep",
+        "uniform",
+    ),
     "_tuning.studies": ("Comparison", "Suite", "Tuning", "load"),
     "_tuning.tune": ("compare", "tune"),
     "problems": ("Problem",),

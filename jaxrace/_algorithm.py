@@ -41,6 +41,7 @@ class Info(NamedTuple):
     gradient: Tree = None
     update: Tree = None
     evaluations: Array = None  # the gradients that it took, or UNKNOWN; None for one
+    shown: Any = None  # in a batched algorithm, the first three as each part's graph gave them
 
 
 class Algorithm(NamedTuple):
@@ -48,9 +49,15 @@ class Algorithm(NamedTuple):
 
     init: Callable[[Array], Tree]  # seed -> state
     step: Callable[[Tree, Inputs], tuple[Tree, Info]]
-    score: Callable[[Tree, Array], dict[str, Array]]  # state, seed -> scalars
+    score: Callable[[Tree, Array, Array], dict[str, Array]]  # state, seed, step -> scalars
     params: Callable[[Tree], Tree]  # what a user gets back; None if nothing
     checked: Callable[[Tree], Tree]  # what must stay finite
+    hold: Any = None  # (which runs, old states, new states) -> states; for runs that stop
+
+
+class Target(NamedTuple):
+    metric: str | None  # None for the score that ranks
+    value: float
 
 
 class Rules(NamedTuple):
@@ -61,6 +68,12 @@ class Rules(NamedTuple):
     aimed: str | None = None  # the score that has a target
     counts_evaluations: bool = False
     checks_every_step: bool = False  # else parameters are checked only when they are scored
+    aims_every_step: bool = False  # else the target is looked for only at record points
+    stops: bool = False  # whether a run ends where it reaches the target
+
+    def going(self, status: "Status") -> Array:
+        """Which runs have further steps to take."""
+        return status.alive & (status.reached == NEVER) if self.stops else status.alive
 
 
 class Status(NamedTuple):
@@ -108,44 +121,50 @@ def first_status(rules: Rules, diverged: Array = NEVER) -> Status:
 
 def begin(algorithm: Algorithm, rules: Rules, seed: Array, status: Status) -> RunState:
     run = RunState(algorithm.init(seed), np.int32(0), status)
-    return _check_parameters(algorithm, run) if rules.checks_every_step else run
+    return check_parameters(algorithm, run) if rules.checks_every_step else run
 
 
 def advance(
     algorithm: Algorithm, rules: Rules, run: RunState, inputs: Inputs, target: Array = None
-) -> RunState:
+) -> tuple[RunState, Info]:
     """Take one step."""
     (state, info), status = algorithm.step(run.state, inputs), run.status
     if rules.scored_every_step:
         status = _diverge(status, is_sound(info.loss), run.step)
-        if rules.aimed is not None:
-            status = _aim(status, info.loss <= target, run.step)
-    elif info.loss is not None:
+    if rules.aims_every_step:
+        scores = {rules.scores[0][0]: info.loss}
+        if rules.aimed not in scores:
+            scores = algorithm.score(run.state, [], run.step)
+        status = _aim(rules, status, scores, target, run.step)
+    before = status
+    if not rules.scored_every_step and info.loss is not None:
         status = status._replace(bad_batches=_series(status.bad_batches, info.loss, run.step))
     if rules.counts_evaluations:
         total = jnp.where(info.evaluations < 0, UNKNOWN, status.evaluations + info.evaluations)
         status = status._replace(evaluations=total)
+    if rules.stops:
+        had_stopped, has_stopped = run.status.reached != NEVER, status.reached != NEVER
+        status = jax.tree.map(functools.partial(jnp.where, has_stopped), before, status)
+        status = jax.tree.map(functools.partial(jnp.where, had_stopped), run.status, status)
+        state = algorithm.hold(has_stopped, run.state, state)
     run = RunState(state, run.step + 1, status)
-    return _check_parameters(algorithm, run) if rules.checks_every_step else run
+    return check_parameters(algorithm, run) if rules.checks_every_step else run, info
 
 
 def observe(
     algorithm: Algorithm, rules: Rules, run: RunState, seed: Array, target: Array = None
 ) -> tuple[RunState, dict[str, Array]]:
     """Score the run."""
-    status = (run if rules.checks_every_step else _check_parameters(algorithm, run)).status
-    scores, better = algorithm.score(run.state, seed), dict(rules.scores)
-
-    def as_cost(name: str, value: Array) -> Array:
-        return -value if better[name] == "higher" else value
-
-    cost = as_cost(first := rules.scores[0][0], scores[first])
+    status = (run if rules.checks_every_step else check_parameters(algorithm, run)).status
+    taken = jnp.minimum(run.step, status.reached) if rules.stops else run.step
+    scores, (first, better) = algorithm.score(run.state, seed, taken), rules.scores[0]
+    cost = _as_cost(scores[first], better)
     if rules.scored_every_step:
         status = _diverge(status, is_sound(cost), run.step)
     else:
         status = status._replace(bad_scores=_series(status.bad_scores, cost, run.step))
-    if (aimed := rules.aimed) is not None:
-        status = _aim(status, as_cost(aimed, scores[aimed]) <= as_cost(aimed, target), run.step)
+    if rules.aimed is not None:
+        status = _aim(rules, status, scores, target, run.step)
     return run._replace(status=status), scores
 
 
@@ -162,7 +181,7 @@ def or_worst(scores: Array, alive: Array, better: Better) -> Array:
     return jnp.where(alive & ~jnp.isnan(scores), scores, worst(better))
 
 
-def _check_parameters(algorithm: Algorithm, run: RunState) -> RunState:
+def check_parameters(algorithm: Algorithm, run: RunState) -> RunState:
     status, rank = run.status, np.ndim(run.status.diverged)
     leaves = jax.tree.leaves(algorithm.checked(run.state))
     if not leaves:
@@ -182,7 +201,13 @@ def _series(began: Array, cost: Array, step: Array) -> Array:
     return jnp.where(is_sound(cost), NEVER, jnp.minimum(began, step))
 
 
-def _aim(status: Status, is_there: Array, step: Array) -> Status:
+def _as_cost(value: Array, better: Better) -> Array:
+    return -value if better == "higher" else value
+
+
+def _aim(rules: Rules, status: Status, scores: Any, target: Array, step: Array) -> Status:
+    better = dict(rules.scores).get(rules.aimed or "")
+    is_there = _as_cost(scores[rules.aimed], better) <= _as_cost(target, better)
     arrives = is_there & (status.reached == NEVER)
     status = status._replace(reached=jnp.where(arrives, step, status.reached))
     if status.evaluations is None:

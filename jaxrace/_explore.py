@@ -195,9 +195,7 @@ class _ProblemDials(_Dials):
         made = self._sweep.factory(**{**self._sweep.constants, **self.values()})
         _options.as_problems(made)
         self.name = made.name
-        if (
-            made.data is not None or made.own_step is not None
-        ):  # Only a function has a start and noise.
+        if made._is_on_data or made.own_step:  # Only a function has a start and noise.
             return
         start = [x for leaf in jax.tree.leaves(made.start) for x in np.ravel(leaf)[:3].tolist()]
         if len(start) == 2 and set(map(type, start)) == {float} and "start" not in self.sliders:

@@ -82,7 +82,7 @@ def from_optax(
             scored = eval_params(state.optimizer, state.as_optimizer_sees)
         if scored is not state.params and form(scored) != form(state.params):
             raise ValueError("eval_params must return the parameters' structure and shapes.")
-        return scored
+        return scored if scored is state.params else objective.projected(scored)
 
     @explaining_masks()
     def step(state: State, inputs: Inputs) -> tuple[State, Info]:
@@ -91,12 +91,13 @@ def from_optax(
         if recording is not None:
             inputs = inputs._replace(noise=jnp.asarray(recording)[inputs.step])
         moved, info = _update(objective, optimizer, state, inputs, loss, grads)
-        if problem.data is None and (scored := point(state)) is not state.params:
+        if problem._is_exact and (scored := point(state)) is not state.params:
             info = info._replace(loss=objective.loss(scored, state.model, inputs)[0])
         return moved._replace(model=model), info
 
-    def score(state: State, _: Array) -> dict[str, Array]:
-        return share(objective.score, point(state), state.model)
+    def score(state: State, seed: Array, step: Array) -> dict[str, Array]:
+        scores = functools.partial(objective.score, seed=seed, step=step)
+        return share(scores, point(state), state.model)
 
     def params(state: State) -> Tree:
         own = cast_like(point(state), objective.user_params)
@@ -154,8 +155,11 @@ def _update(
         )
     own = in_same_form(own, state.optimizer)
     if searches:
-        evaluations = _gradients_spent(inputs, searches[-1], _find(own, _LINE_SEARCHES))
-    params, slow = (moved, None) if state.slow is None else moved
+        evaluations = _gradients_spent(
+            _is_fixed(objective, inputs), searches[-1], _find(own, _LINE_SEARCHES)
+        )
+    project = objective.projected
+    params, slow = (project(moved), None) if state.slow is None else map(project, moved)
     return State(params, state.model, own, slow), Info(loss, grads, updates, evaluations)
 
 
@@ -227,13 +231,18 @@ def _unexpected_keywords(error: TypeError) -> set[str]:
     return names
 
 
-def _gradients_spent(inputs: Inputs, before: Any, searches: list[Any]) -> Array:
+def _is_fixed(objective: Objective, inputs: Inputs) -> bool:
+    """Whether a step begins on the function, and at the point, where the last search ended."""
+    draws = any(x is not None for x in (inputs.key, inputs.batch, inputs.noise))
+    return not (draws or objective.problem._asks_for("step") or objective.problem.project)
+
+
+def _gradients_spent(is_fixed: bool, before: Any, searches: list[Any]) -> Array:
     """The gradients that optax's own loop evaluates for a step with line searches.
 
     Values are not gradients. And where the function is the same at every step, that loop reuses the
     gradient that the last search stored.
     """
-    is_fixed = inputs.key is None and inputs.batch is None and inputs.noise is None
     spent = jnp.int32(~jnp.isfinite(before.value) if is_fixed and before.grad is not None else 1)
     for search in searches:
         if isinstance(search, optax.ScaleByZoomLinesearchState):

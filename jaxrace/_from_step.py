@@ -48,7 +48,7 @@ def from_step(problem: Problem, entry: Any, state_like: Tree | None = None) -> A
         _refuse_other_dtypes(moved, state, as_given)
         return in_same_form(moved, state), Info()
 
-    def score(state: Tree, seed: Array) -> dict[str, Array]:
+    def score(state: Tree, seed: Array, _: Array) -> dict[str, Array]:
         given = own.score(reveal_objects(state), _random.stream(seed, _random.Stream.SCORE))
         if not isinstance(given, Mapping):
             return {"loss": real_scalar("The score", given)}

@@ -12,7 +12,9 @@ import numpy as np
 from jaxrace import _random
 from jaxrace._algorithm import Array, Better, Inputs
 from jaxrace._forms import Tree, cast_like, form, shapes
-from jaxrace.problems import Problem, _data, _points
+from jaxrace.problems import Problem, _data, _points, _scores
+from jaxrace.problems._calls import call_with_extras
+from jaxrace.problems._disk import OnDisk
 from jaxrace.problems._frameworks import without_functions
 from jaxrace.problems._noise import Replay
 
@@ -44,11 +46,12 @@ class Objective:
     def needs(self) -> _random.Needs:
         problem = self.problem
         is_drawn = problem.noise is not None and not isinstance(problem.noise, Replay)
+        batch_size = 0 if problem.data is None else problem.batch_size or 0
         return _random.Needs(
             noise=noise_size(self.user_params) if is_drawn else 0,
-            examples=_data.length(problem.data) if problem.batch_size else 0,
-            batch_size=problem.batch_size or 0,
-            key=problem.has_state,
+            examples=_data.length(problem.data) if batch_size else 0,
+            batch_size=batch_size,
+            key=problem._asks_for("key"),
         )
 
     def start(self, seed: Array) -> tuple[Tree, Tree]:
@@ -57,19 +60,56 @@ class Objective:
             params, model = initial(self.problem, seed)
         return to_master(params), model
 
-    def score(self, params: Tree, model: Tree) -> dict[str, Array]:
+    def score(self, params: Tree, model: Tree, seed: Array, step: Array) -> dict[str, Array]:
+        return {name: x for (name, _), x in self.directed(params, model, seed, step).items()}
+
+    def directed(self, params: Tree, model: Tree, seed: Array, step: Array) -> dict[Any, Array]:
+        """Each score, by its name and direction."""
+        is_keyed = self.problem._is_scored_with("key")
+        key = _random.stream(seed, _random.Stream.SCORE) if is_keyed else None
         with self.tracing(self.problem):
-            return self.problem.scores(cast_like(params, self.user_params), model)
+            params = cast_like(params, self.user_params)
+            return _scores.directed(self.problem, params, model, key, step)
 
     def loss(self, params: Tree, model: Tree, inputs: Inputs) -> tuple[Array, Tree]:
         """The loss on this step's batch, and the model's next state."""
-        batch, key = self.problem.data, None
-        if inputs.batch is not None:
-            batch = jax.tree.map(lambda x: x.at[inputs.batch].get(mode="promise_in_bounds"), batch)
-        if inputs.key is not None:
-            key = _random.as_jax_key(inputs.key)
         with self.tracing(self.problem):
-            return self.problem.batch_loss(cast_like(params, self.user_params), model, batch, key)
+            params = cast_like(params, self.user_params)
+            return self.problem.batch_loss(params, model, *self._batch_and_key(inputs))
+
+    def projected(self, params: Tree) -> Tree:
+        if self.problem.project is None:
+            return params
+        with self.tracing(self.problem):
+            inside = without_functions(self.problem.project(cast_like(params, self.user_params)))
+        if form(inside) != form(params):
+            raise ValueError(
+                f"project must return the parameters' structure and shapes, {shapes(params)}, "
+                f"but it returned {shapes(inside)}."
+            )
+
+        def unless_unmoved(new: Array, old: Array, user: Any) -> Array:
+            """Half precision must not round the master copy where no constraint acts."""
+            return (
+                new
+                if user.dtype == old.dtype
+                else jnp.where(new == old.astype(user.dtype), old, new)
+            )
+
+        user = without_functions(self.user_params)
+        return jax.tree.map(unless_unmoved, cast_like(inside, params), params, user)
+
+    def _batch_and_key(self, inputs: Inputs) -> tuple[Tree, Any]:
+        problem, key = self.problem, None if inputs.key is None else _random.as_jax_key(inputs.key)
+        if not problem._is_on_data:
+            return inputs.step, key
+        if problem.sample is not None and key is not None and problem.batch_size:
+            sampling, key = jax.random.split(key) if problem.has_state else (key, None)
+            return problem.sample(sampling, problem.batch_size), key
+        if inputs.batch is None or isinstance(problem.data, OnDisk):
+            return problem.data if inputs.batch is None else inputs.batch, key
+        rows = inputs.batch
+        return jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), problem.data), key
 
     def gradient(self, params: Tree, model: Tree, inputs: Inputs) -> tuple[Array, Tree, Tree]:
         """The loss, its direction of steepest ascent without noise, and the model's next state."""
@@ -81,7 +121,7 @@ class Objective:
             else:
                 (loss, moved), grads = (
                     self.loss(params, model, inputs),
-                    self._given_gradient(params),
+                    self._given_gradient(params, inputs),
                 )
         if form(moved) != form(model):
             raise ValueError(
@@ -112,9 +152,9 @@ class Objective:
         offset = jax.tree.map(jnp.subtract, params, centre)
         return value + _inner(self._noise(params, inputs.noise), offset, value)
 
-    def _given_gradient(self, params: Any) -> Any:
-        assert self.problem.gradient is not None
-        given = self.problem.gradient(cast_like(params, self.user_params))
+    def _given_gradient(self, params: Any, inputs: Inputs) -> Any:
+        point = cast_like(params, self.user_params)
+        given = call_with_extras(self.problem.gradient, point, *self._batch_and_key(inputs))
         grads = _points.as_floats(given, "gradient") if _is_array(params) else given
         grads = without_functions(grads)
         if form(grads) != form(params):
@@ -162,8 +202,12 @@ class Objective:
 
 def directions(problem: Problem) -> tuple[tuple[str, Better], ...]:
     """Which way each recorded name is better."""
-    named: Any = [("loss", "lower"), *((each.name, each.better) for each in problem.metrics)]
-    return tuple((prefix + name, way) for prefix in problem.scored for name, way in named)
+    objective = Objective.of(problem)
+
+    def scores(seed: Array) -> Any:
+        return objective.directed(*objective.start(seed), seed, jnp.int32(0))
+
+    return tuple(jax.eval_shape(scores, _random.KEY_LIKE))
 
 
 def matmul_precision(problem: Problem) -> str | None:
@@ -172,7 +216,7 @@ def matmul_precision(problem: Problem) -> str | None:
     A card's default keeps three digits, at which no solver converges. Networks do with those.
     """
     chosen = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    return chosen or ("highest" if problem.data is None else None)
+    return chosen or (None if problem._is_on_data else "highest")
 
 
 def initial(problem: Problem, seed: Array) -> tuple[Tree, Tree]:

@@ -2,13 +2,14 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrace._arguments import as_real, is_list, name_of, whole_number
+from jaxrace._algorithm import Target
+from jaxrace._arguments import as_real, finite_number, is_list, name_of, suggestion, whole_number
 from jaxrace._sweep import LIST_VALUED, Sweep
 from jaxrace.problems import Problem
 
@@ -48,6 +49,8 @@ def as_problems(problem: Any) -> dict[str, Sweep]:
                     f"not {type(given).__name__}."
                 )
             sweeps[name] = _as_sweep(given)
+            for argument in sweeps[name].given:
+                raise ValueError(f"{argument}=given(...) is for entries. Give a problem its value.")
     return sweeps
 
 
@@ -92,6 +95,46 @@ def as_record(record: Any, steps: int) -> Sequence[int] | np.ndarray:
     if (last := max(wanted, default=0)) > steps:
         raise ValueError(f"record asks for step {last}, but the race has only {steps} steps.")
     return sorted(wanted | {0, steps})
+
+
+def as_targets(target: Any, stop: Any, problems: Iterable[str]) -> dict[str, Target | None]:
+    """Each problem's target, from one for all or a dict with one for each."""
+    names = list(problems)
+    if stop and target is None:
+        raise ValueError("stop=True needs a target= to stop at.")
+    if not isinstance(target, Mapping):
+        return dict.fromkeys(names, None if target is None else _as_target(target))
+    if target.keys() != set(names):
+        each = f", or a dict with the keys {names}" if all(names) else ""
+        raise ValueError(f"target must be a number, a pair such as ('grad_norm', 1e-6){each}.")
+    return {name: _as_target(target[name]) for name in names}
+
+
+def _as_target(target: Any) -> Target:
+    match target:
+        case Target():
+            return target
+        case [str() as metric, value]:
+            return Target(metric, finite_number("The value of target", value))
+        case str() | list() | tuple():
+            raise TypeError(f"target must be a number or a pair (metric, value), not {target!r}.")
+    return Target(None, finite_number("target", target))
+
+
+def check_aimed(metric: str, scores: Mapping[str, str | None], ranking: str) -> None:
+    """Refuse a target on a metric that cannot have one."""
+    if metric not in scores:
+        built_in = " It is built in only for functions." if metric == "grad_norm" else ""
+        raise ValueError(
+            f"There is no metric {metric!r} to aim at.{built_in} {suggestion(metric, scores)}"
+        )
+    if metric.startswith("test_") and metric != ranking:
+        raise ValueError(f"A target on {metric!r} would fit the test set. Aim at a 'val_' metric.")
+    if scores[metric] is None:
+        raise ValueError(
+            f"Nothing says whether a higher or a lower {metric!r} is better, so it cannot have a "
+            'target. Give it as (function, "lower") or "higher" in metrics=, or name it in better=.'
+        )
 
 
 def as_keep(keep: Any) -> frozenset[str] | None:

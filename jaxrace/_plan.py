@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Literal
 import jax
 import numpy as np
 
+from jaxrace._budgets import Steps
 from jaxrace._compiler import compat
+from jaxrace._compiler.watch import Watch
 from jaxrace._forms import size_in_bytes
 from jaxrace._options import as_size
-from jaxrace._race import Keep, Race, prepare
+from jaxrace._race import Aim, Keep, Race, prepare
 from jaxrace._runtime.executables import Executables
 from jaxrace._sweep import Sweep
 from jaxrace._values import counted
@@ -69,6 +71,7 @@ class Plan:
         devices = f"{counted(self.devices_used, 'device')} ({self._race.device.device_kind})"
         lines = [
             f"Plan for {counted(math.prod(setup.field.runs), 'run')} of "
+            f"{'up to ' * bool(setup.field.budgets[1:])}"
             f"{counted(setup.record[-1], 'step')}, on {devices}"
         ]
         width = max(map(len, setup.field.entries))
@@ -104,11 +107,13 @@ def plan(
     problem: Problem | Sweep | Mapping[str, Problem | Sweep],
     entries: Mapping[str, object] | Sweep | object,
     *,
-    steps: int,
+    steps: Steps = None,
     seeds: int | Sequence[int] | np.ndarray = 1,
     record: int | Sequence[int] | np.ndarray | Literal["all"] | None = None,
     keep: Keep | Sequence[Keep] | None = None,
-    target: float | None = None,
+    target: Aim | Mapping[str, Aim] | None = None,
+    stop: bool = False,
+    watch: Watch | None = None,
     resume: "Result | None" = None,
     checkpoint: str | os.PathLike[str] | None = None,
     memory: int | str | None = None,
@@ -127,18 +132,19 @@ def plan(
         {'SGD': 'lanes'}
     """
     with compat.plain_settings():
-        return Plan(
-            prepare(
-                problem,
-                entries,
-                steps,
-                seeds,
-                record,
-                keep,
-                target,
-                resume,
-                checkpoint,
-                memory,
-                devices,
-            )
+        planned = prepare(
+            problem,
+            entries,
+            checkpoint,
+            memory,
+            devices,
+            steps=steps,
+            seeds=seeds,
+            record=record,
+            keep=keep,
+            target=target,
+            stop=stop,
+            watch=watch,
+            resume=resume,
         )
+        return Plan(planned)

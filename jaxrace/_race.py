@@ -13,9 +13,11 @@ import numpy as np
 
 import jaxrace
 from jaxrace import _options
+from jaxrace._budgets import Steps
 from jaxrace._compiler import compat, kernel
 from jaxrace._compiler.cache import Settings
 from jaxrace._compiler.digest import digest
+from jaxrace._compiler.watch import Watch
 from jaxrace._forms import size_in_bytes
 from jaxrace._progress import Progress
 from jaxrace._runtime import machine, outputs, saved
@@ -23,7 +25,7 @@ from jaxrace._runtime.execute import Execution
 from jaxrace._runtime.hosts import Hosts, Meetings, all_processes
 from jaxrace._runtime.machine import Machine
 from jaxrace._runtime.memory import fit
-from jaxrace._runtime.plan import Job, Request, steering
+from jaxrace._runtime.plan import Job, steering
 from jaxrace._runtime.source import Source
 from jaxrace._runtime.unfinished import Interrupted, RunFailed, largest_block
 from jaxrace._setup import Setup, set_up
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from jaxrace._result.result import Result
 
 Keep: TypeAlias = Literal["path", "final", "state", "none"]
+Aim: TypeAlias = float | tuple[str, float]
 
 # Labelling a result and reading it need memory too.
 _SHARE_FOR_RESULT = 0.6
@@ -46,11 +49,13 @@ def race(
     problem: Problem | Sweep | Mapping[str, Problem | Sweep],
     entries: Mapping[str, object] | Sweep | object,
     *,
-    steps: int,
+    steps: Steps = None,
     seeds: int | Sequence[int] | np.ndarray = 1,
     record: int | Sequence[int] | np.ndarray | Literal["all"] | None = None,
     keep: Keep | Sequence[Keep] | None = None,
-    target: float | None = None,
+    target: Aim | Mapping[str, Aim] | None = None,
+    stop: bool = False,
+    watch: Watch | None = None,
     resume: "Result | None" = None,
     checkpoint: str | os.PathLike[str] | None = None,
     memory: int | str | None = None,
@@ -64,7 +69,9 @@ def race(
             sweeps, which add a `problem` dimension.
         entries: A dict of names to optax transformations or sweeps; or one alone. On a problem
             made by `Problem.from_step`, an entry is whatever its functions take.
-        steps: How many updates each run makes, those before `resume` included.
+        steps: How many updates each run makes, those before `resume` included. Or a dict of
+            those by entry; or a function of any swept arguments, by name. By default the
+            problem's own `steps`. A run is ranked at its own last step.
         seeds: A count, or a list of seeds. On one seed, all entries meet the same start, noise
             and batches.
         record: How many evenly spaced steps to record after step 0, a list of steps, or "all".
@@ -74,7 +81,12 @@ def race(
             keeps the final ones and all that `resume` needs; `("path", "state")` keeps both. By
             default a small race without data keeps paths, and any other nothing.
         target: Also find the first step at which the score that ranks (the validation loss, if
-            there is one, or else the loss) is at least as good as this.
+            there is one, or else the loss) is at least as good as this. A pair such as
+            `("grad_norm", 1e-6)` names another metric, and a dict gives one for each problem.
+        stop: Whether a run ends at its target, and keeps its last values.
+        watch: A function that gives a dict of numbers or small arrays to record. Its argument has
+            the `step`, `params`, `grads`, `updates`, `opt_state` and `loss` of the step that led
+            to a record point; or under `Problem.from_step`, the `step` and `state`.
         resume: A result that kept its state. Each run goes on from the one there with the same
             entry name, seed, and values of the arguments that both have.
         checkpoint: A folder in which work is stored as it goes. The same call resumes it, and
@@ -101,15 +113,17 @@ def race(
         planned = prepare(
             problem,
             entries,
-            steps,
-            seeds,
-            record,
-            keep,
-            target,
-            resume,
             checkpoint,
             memory,
             devices,
+            steps=steps,
+            seeds=seeds,
+            record=record,
+            keep=keep,
+            target=target,
+            stop=stop,
+            watch=watch,
+            resume=resume,
         )
         return planned.run(progress)
 
@@ -117,31 +131,17 @@ def race(
 def prepare(
     problem: object,
     entries: object,
-    steps: object,
-    seeds: object,
-    record: object,
-    keep: object,
-    target: object,
-    resume: object,
     checkpoint: object,
     memory: object,
     devices: object,
+    **options: Any,
 ) -> "Race":
     """Check, trace and plan the arguments of `race`."""
     limit = None if memory is None else _options.as_bytes(memory)
     local, is_shared = _options.as_devices(devices)
     in_memory = int(_SHARE_FOR_RESULT * machine.host_memory())
-    setup = set_up(
-        problem,
-        entries,
-        steps=steps,
-        seeds=seeds,
-        record=record,
-        keep=keep,
-        target=target,
-        resume=resume,
-        room=in_memory if checkpoint is None else max(in_memory, _disk_room(checkpoint)),
-    )
+    room = in_memory if checkpoint is None else max(in_memory, _disk_room(checkpoint))
+    setup = set_up(problem, entries, room=room, **options)
     spills = checkpoint is not None and setup.result_bytes > min(in_memory, limit or in_memory)
     return Race(setup, local, limit, all_processes() if is_shared else Hosts(), checkpoint, spills)
 
@@ -166,19 +166,11 @@ class Race:
         self._folder = None if checkpoint is None else _open_folder(checkpoint, setup, settings[0])
         here = _this_machine(settings, memory, hosts)
         self._machine = _planned_for(self._folder, here, hosts)
-        request = Request(
-            record=setup.record,
-            first_step=trunk.step if trunk else 0,
-            seeds=len(field.seeds),
-            has_target=setup.target is not None,
-            keeps_path="path" in setup.keep,
-            starts_at_random=trunk is not None and trunk.is_random,
-        )
 
         def execute(jobs: list[Job]) -> Execution:
-            return Execution(jobs, field.seeds, setup.target, settings, hosts.size)
+            return Execution(jobs, field.seeds, settings, hosts.size)
 
-        self.execution, at_once = fit(setup.merged(), request, self._machine, hosts, execute)
+        self.execution, at_once = fit(setup.requests(), self._machine, hosts, execute)
         self.execution.earlier = self._starts = trunk.earlier if trunk else None
         # Workers follow this machine, which need not be the one that the plan was made for.
         self._workers = max(1, min(at_once, here.sharers) if here.platform == "cpu" else at_once)

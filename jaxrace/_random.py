@@ -44,6 +44,9 @@ class Needs(NamedTuple):
     examples: int = 0
     batch_size: int = 0
     key: bool = False
+    # These two are for a race, which has them ready a slice of time ahead.
+    read: tuple[Any, ...] = ()  # the form of a batch from disk, which stands in for its rows
+    from_key: Any = None  # a Graph of what the loss draws from its key
 
 
 def check_length(needs: Needs, steps: int) -> None:

@@ -1,7 +1,7 @@
 """`resume=`: finding, for each run of a race, the earlier run from which it goes on."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +14,12 @@ from jaxrace._compiler.groups import Group
 from jaxrace._forms import plain_likes
 from jaxrace._result import comparable, schema
 from jaxrace._result.names import (
+    BUDGET,
     PATH,
+    REACHED,
     STATE,
     STATE_FORM,
+    Output,
 )
 from jaxrace._result.result import Result
 from jaxrace._runtime import outputs, saved
@@ -35,14 +38,12 @@ class Trunk:
     """An earlier result, matched with the runs that go on from it.
 
     Attributes:
-        step: Where it ended.
+        step: Where its longest runs ended.
         record: Its recorded steps.
-        earlier: Each new run's state at that step.
+        earlier: Each new run's state, and the step at which it ended there.
     """
 
-    def __init__(
-        self, result: object, field: "Field", steps: int, target: float | None, needs_path: bool
-    ) -> None:
+    def __init__(self, result: object, field: "Field", needs_path: bool) -> None:
         if not isinstance(result, Result):
             raise TypeError(
                 f"resume takes a Result, not {type(result).__name__}. Open a file with "
@@ -52,7 +53,7 @@ class Trunk:
         self.record = np.atleast_1d(data["step"].values)
         self.step, self.has_path = int(self.record[-1]), PATH.name in data
         self.is_random = not data.attrs.get("deterministic")
-        self._refuse_unlike_race(field, steps, target, needs_path)
+        self._refuse_unlike_race(field, needs_path)
         self._seeds = pd.Index(data["seed"].values).get_indexer(pd.Index(field.seeds))
         if (self._seeds < 0).any():
             raise ValueError(
@@ -66,7 +67,14 @@ class Trunk:
         table = self._variable(STATE.name)
         rows = self._chosen(np.arange(np.prod(table.shape[:3])).reshape(table.shape[:3]))
         self._rows, self._table = rows, table.reshape(-1, table.shape[3])
-        self.earlier = saved.Earlier(field.runs, self.step)
+        ends = self._chosen(self._variable(BUDGET.name)) if BUDGET.name in data else self.step
+        self.earlier = saved.Earlier(field.runs, ends)
+        for name, groups in field.traced.items():
+            for group in (x for x in groups if x.steps <= self.steps_of(x).max()):
+                raise ValueError(
+                    f"Cannot resume {name!r}: the earlier race took {self.steps_of(group).max():,} "
+                    f"steps already, and steps={group.steps:,} is the total. Ask for more."
+                )
         self.earlier.saved.append(saved.Saved(np.arange(rows.size), rows.ravel(), self._table))
 
     @property
@@ -74,21 +82,37 @@ class Trunk:
         """What tells this trunk from another."""
         return self.record, self._rows, self._table
 
+    def steps_of(self, group: Group) -> np.ndarray:
+        """Where each row of a group goes on from."""
+        return self.earlier.steps[group.problems.positions[:, None], group.configs, 0]
+
     def continued(self, group: Group) -> Group:
         """The group, told of the leaves that only the earlier race made differ between runs."""
         rows = np.unique(self._rows[np.ix_(group.problems.positions, group.configs)])
         status, _ = saved.split(self._table[rows, : outputs.STATUS_BYTES], [])
-        rows, end, differing = rows[status.alive], outputs.STATUS_BYTES, set()
+        rows, end, differing = rows[group.rules.going(status)], outputs.STATUS_BYTES, set()
         for leaf, like in enumerate(plain_likes(group.state)):
             start, end = end, end + like.size * like.dtype.itemsize
             if group.same[leaf] and ((own := self._table[rows, start:end]) != own[:1]).any():
                 differing.add(leaf)
         return replace(group, differing=frozenset(differing))
 
-    def copy_curves(self, arrays: outputs.Arrays) -> None:
-        for name, array in arrays.items():
-            if name in self._data and "step" in self._data[name].dims:
-                array[:, :, :, : len(self.record)] = self._chosen(self._variable(name))
+    def copy_curves(
+        self, arrays: outputs.Arrays, record: np.ndarray, declared: Sequence[Output]
+    ) -> None:
+        """What the earlier race did not record, or did not watch, is NaN."""
+        points = record[record <= self.step]
+        nearest = self.record.searchsorted(points)
+        is_known = self.record[nearest] == points
+        if self._data.attrs.get("stop"):  # A run that has stopped has its last values.
+            is_known = is_known | (self._chosen(self._variable(REACHED.name))[..., None] <= points)
+        for name in (output.name for output in declared if "step" in output.dims):
+            early = arrays[name][:, :, :, : len(points)]
+            if name in self._data and self._variable(name).shape[4:] == early.shape[4:]:
+                early[...] = self._chosen(self._variable(name))[:, :, :, nearest]
+                early[~np.broadcast_to(is_known, early.shape[:4])] = np.nan
+            else:
+                early[...] = np.nan
 
     def marking_branches(
         self, digests: Mapping[str, list[str | None]], fingerprints: Mapping[str, Any]
@@ -114,20 +138,15 @@ class Trunk:
     def _chosen(self, array: np.ndarray) -> np.ndarray:
         return array[:, self._configs[:, None], self._seeds]
 
-    def _refuse_unlike_race(
-        self, field: "Field", steps: int, target: float | None, needs_path: bool
-    ) -> None:
+    def _refuse_unlike_race(self, field: "Field", needs_path: bool) -> None:
         data, own = self._data, field.problem_labels
+        aim = schema.storable_attrs(field.target_labels)
         hashes = [name for name in ("problem_digest", "problem_fingerprint") if own[name]]
         is_same = all(data.attrs.get(name) == own[name] for name in hashes or ["problem"])
         if STATE.name not in data:
             reason = 'kept no state. Run it with keep="state"'
         elif "unfinished" in data:
             reason = "is unfinished. Finish it with the call that began its checkpoint"
-        elif steps <= self.step:
-            reason = (
-                f"took {self.step:,} steps already, and steps={steps:,} is the total. Ask for more"
-            )
         elif not is_same or data.sizes.get("problem", 1) != field.runs[0]:
             reason = (
                 "had another problem: its function, start, noise, data, metrics or precision "
@@ -137,8 +156,11 @@ class Trunk:
             {name: sweep.shape for name, sweep in (field.problems or {"": Sweep(dict)}).items()}
         ):
             reason = "has other names for its problems, or another order"
-        elif target is not None and target != data.attrs.get("target"):
-            reason = f"had target={data.attrs.get('target')}, so it did not look for {target}"
+        elif aim and schema.aim_of(aim) != schema.aim_of(data.attrs):
+            old, new = map(schema.aim_of, (data.attrs, aim))
+            reason = f"had target={old}, so it did not look for {new}"
+        elif field.stops != bool(data.attrs.get("stop")):
+            reason = f"had stop={not field.stops}, and this one must have too"
         elif needs_path and not self.has_path:
             reason = 'kept no paths to extend. Run it with keep=("path", "state")'
         else:

@@ -16,6 +16,7 @@ from jaxrace._forms import Tree, is_key, reveal_objects, settle
 from jaxrace._from_optax import from_optax
 from jaxrace._objective import Objective, directions, matmul_precision
 from jaxrace.problems import Problem
+from jaxrace.problems._disk import OnDisk
 
 
 class Run(NamedTuple):
@@ -68,12 +69,28 @@ def run(problem: Problem, optimizer: object, key: jax.Array, *, steps: int) -> R
     def attempt(state_like: Tree | None) -> Run:
         algorithm = build(state_like)
         if problem.own_step is None:
-            return _scan(algorithm, Rules(directions(problem), problem.data is None), seed, inputs)
-        names = list(jax.eval_shape(lambda: algorithm.score(algorithm.init(seed), seed)))
+            rules = Rules(directions(problem), problem._is_exact)
+            return _scan(_reading(algorithm, problem), rules, seed, inputs)
+        names = list(jax.eval_shape(lambda: algorithm.score(algorithm.init(seed), seed, 0)))
         return _scan(algorithm, Rules(_from_step.directions(problem, names), False), seed, inputs)
 
     with jax.default_matmul_precision(matmul_precision(problem)):
         return settle(attempt)
+
+
+def _reading(algorithm: Algorithm, problem: Problem) -> Algorithm:
+    """With each batch read as it is needed, if the data is on disk."""
+    if not isinstance(disk := problem.data, OnDisk):
+        return algorithm
+
+    def step(state: Tree, inputs: Inputs) -> Any:
+        like = disk.like(len(inputs.batch))
+        batch = jax.pure_callback(
+            lambda rows: disk.read(rows, like), like, inputs.batch, vmap_method="expand_dims"
+        )
+        return algorithm.step(state, inputs._replace(batch=batch))
+
+    return algorithm._replace(step=step)
 
 
 def _scan(algorithm: Algorithm, rules: Rules, seed: jax.Array, inputs: Inputs) -> Run:
@@ -83,7 +100,7 @@ def _scan(algorithm: Algorithm, rules: Rules, seed: jax.Array, inputs: Inputs) -
     @jax.jit  # so that it is traced once, to be looked at and then to be run
     def turn(run: RunState, now: Inputs) -> tuple[RunState, dict[str, jax.Array]]:
         run, scores = _algorithm.observe(algorithm, rules, run, seed)
-        return _algorithm.advance(algorithm, rules, run, now), scores
+        return _algorithm.advance(algorithm, rules, run, now)[0], scores
 
     def holding(run: RunState, now: Inputs) -> tuple[RunState, dict[str, jax.Array]]:
         """A dead run goes on from its start, so that loops and callbacks never see its values."""

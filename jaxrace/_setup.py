@@ -1,9 +1,10 @@
 """A race, checked and traced: all that can be refused or known before anything compiles."""
 
+import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,17 +14,19 @@ import optax
 
 import jaxrace
 from jaxrace import _options
-from jaxrace._arguments import finite_number, whole_number
+from jaxrace._algorithm import Target
+from jaxrace._arguments import as_real
+from jaxrace._budgets import Budgets
 from jaxrace._compiler.cache import Settings
 from jaxrace._compiler.digest import digest
-from jaxrace._compiler.groups import Group, ProblemGroup, merge, trace_entry, trace_problems
+from jaxrace._compiler.groups import Brief, Group, ProblemGroup, merge, trace_entry, trace_problems
 from jaxrace._compiler.hazards import Hazard
 from jaxrace._compiler.trace import Afresh
 from jaxrace._fingerprint import fingerprint
 from jaxrace._forms import size_in_bytes
 from jaxrace._options import blaming, problem_title
-from jaxrace._random import check_length
 from jaxrace._result.names import (
+    BUDGET,
     FINAL,
     PATH,
     STATE_FORM,
@@ -31,10 +34,12 @@ from jaxrace._result.names import (
     check_names,
 )
 from jaxrace._runtime import cost, outputs
+from jaxrace._runtime.plan import Request
 from jaxrace._runtime.source import starting_loss
 from jaxrace._sweep import Sweep
-from jaxrace._values import label
+from jaxrace._values import encode, label
 from jaxrace.problems import Problem
+from jaxrace.problems._calls import require_function
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -64,6 +69,8 @@ class Field:
     seeds: np.ndarray
     titles: dict[ProblemGroup, str]
     traced: dict[str, list[Group]]
+    targets: dict[str, Target | None]  # by the name of a problem
+    stops: bool
 
     @property
     def groups(self) -> list[Group]:
@@ -72,6 +79,29 @@ class Field:
     @property
     def runs(self) -> tuple[int, int, int]:
         return _size(self.problems) if self.problems else 1, _size(self.entries), len(self.seeds)
+
+    @property
+    def budgets(self) -> list[int]:
+        """The distinct ones, ascending."""
+        return sorted({group.steps for group in self.groups})
+
+    @property
+    def target_labels(self) -> dict[str, Any]:
+        """The attributes that say what was aimed at: for all problems, or for each by name."""
+
+        def of_each(part: int) -> Any:
+            own = {name: target and target[part] for name, target in self.targets.items()}
+            return own if len(set(own.values())) > 1 else next(iter(own.values()))
+
+        return {"target": of_each(1), "target_metric": of_each(0), "stop": self.stops or None}
+
+    def by_problem(self, value_of: Callable[[ProblemGroup], Any]) -> list[Any] | None:
+        """A value for each problem, or just one if all have the same; None if none has any."""
+        values = {each: value_of(each) for each in self.titles}
+        if len(set(map(repr, values.values()))) == 1:
+            return [value] if (value := next(iter(values.values()))) else None
+        found = {int(at): value for each, value in values.items() for at in each.positions}
+        return [found[at] for at in sorted(found)]
 
     @functools.cached_property
     def problem_labels(self) -> dict[str, str | None]:
@@ -89,7 +119,7 @@ class Field:
     @functools.cached_property
     def entry_digests(self) -> dict[str, list[str | None]]:
         """For each entry, the mathematics of each group, without its swept values."""
-        return {name: [digest(*x.traced) for x in own] for name, own in self.traced.items()}
+        return {name: [x.digest for x in own] for name, own in self.traced.items()}
 
     @functools.cached_property
     def state_forms(self) -> dict[str, list[str]]:
@@ -125,28 +155,40 @@ class Setup:
     field: Field
     record: np.ndarray
     keep: frozenset[str]
-    target: float | None
     trunk: "Trunk | None"
 
     @functools.cached_property
     def outputs(self) -> list[Output]:
-        has_target = self.target is not None
-        return outputs.declare(self.field.groups, len(self.record), self.keep, has_target)
+        return outputs.declare(self.field.groups, len(self.record), self.keep)
 
     @property
     def result_bytes(self) -> int:
         return math.prod(self.field.runs) * size_in_bytes(self.outputs)
 
-    def merged(self) -> list[list[Group]]:
-        """The groups to compile, for each group of problems."""
-        groups = self.field.groups
-        own = [merge([x for x in groups if x.problems is each]) for each in self.field.titles]
-        return [list(map(self.trunk.continued, each)) for each in own] if self.trunk else own
+    def requests(self) -> list[tuple[list[Group], Request]]:
+        """The groups to compile, and what is asked of them, by their problems and budgets."""
+        alike: dict[tuple[ProblemGroup, int], list[Group]] = {}
+        for group in self.field.groups:
+            alike.setdefault((group.problems, group.steps), []).append(group)
+        found, trunk = [], self.trunk
+        for (_, steps), own in alike.items():
+            groups = list(map(trunk.continued, merge(own))) if trunk else merge(own)
+            request = Request(
+                record=self.record[self.record <= steps],
+                first_step=min(int(trunk.steps_of(x).min()) for x in groups) if trunk else 0,
+                seeds=len(self.field.seeds),
+                keeps_path="path" in self.keep,
+                starts_at_random=trunk is not None and trunk.is_random,
+            )
+            found.append((groups, request))
+        return found
 
     def prefill(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Store what is known before anything runs."""
         if self.trunk is not None:
-            self.trunk.copy_curves(arrays)
+            self.trunk.copy_curves(arrays, self.record, self.outputs)
+        for group in self.field.groups if BUDGET.name in arrays else ():
+            arrays[BUDGET.name][np.ix_(group.problems.positions, group.configs)] = group.steps
         for name, own in self.field.traced.items() if "state" in self.keep else ():
             for group in own:
                 form = self.field.state_forms[name].index(outputs.state_form(group))
@@ -162,14 +204,18 @@ class Setup:
         values = [(group.configs, group.hypers) for group in field.groups]
         are_known = all(itertools.chain(*field.entry_digests.values()))
         scores = [group.rules.scores for group in field.groups]
+        budgets = [[group.steps for group in field.groups]] if field.budgets[1:] else []
+        target, *aim = field.target_labels.values()
+        watches = [(x.watching.traced, x.watching.names) for x in field.groups if x.watching]
         return {
             "the problem": digest(problems, list(dict.fromkeys(scores))) if all(problems) else None,
             "the entries": digest(field.entry_digests, values) if are_known else None,
             "seeds": digest(field.seeds),
-            "steps or record": digest(self.record),
-            "keep or target": digest(sorted(self.keep), self.target),
+            "steps or record": digest(self.record, *budgets),
+            "keep or target": digest(sorted(self.keep), target, *filter(None, aim)),
             "resume": digest(self.trunk and self.trunk.contents),
             "JAX's settings": digest(settings.x64, settings.threefry_partitionable),
+            **({"watch": digest(watches)} if watches else {}),
         }
 
     def labels(self, **attrs: object) -> "xr.Dataset":
@@ -186,12 +232,20 @@ class Setup:
         }
         if self.trunk is not None:
             digests, fingerprints = self.trunk.marking_branches(digests, fingerprints)
+        sources = sorted(
+            {x for own in field.entries.values() for x in own.given.values()} - {"steps"}
+        )
         has_params = PATH.name in names or FINAL.name in names
         attrs = {
             **field.problem_labels,
             "steps": int(self.record[-1]),
             "keep": schema.keep_of(names),
-            "target": self.target,
+            **field.target_labels,
+            "watched": list(outputs.watched_likes(field.groups)) or None,
+            "given": field.by_problem(
+                lambda x: {name: encode(x.settings[name]) for name in sources}
+            ),
+            "examples_a_step": field.by_problem(lambda each: each.examples_a_step),
             "dtype": str(self.outputs[0].dtype),
             "entry_digests": digests,
             "entry_fingerprints": fingerprints,
@@ -218,37 +272,42 @@ def set_up(
     record: object,
     keep: object,
     target: object,
+    stop: object,
+    watch: Any,
     resume: object,
     room: int,
 ) -> Setup:
     """Check the arguments of `race` and trace them. The result may take `room` bytes."""
     problems, sweeps = _options.as_problems(problem), _options.as_entries(entries)
-    length, labels = whole_number("steps", steps), _options.as_seeds(seeds)
-    points = None if record is None else _options.as_record(record, length)
-    kept = _options.as_keep(keep)
-    aim = None if target is None else finite_number("target", target)
+    budgets, labels = Budgets.of(steps, sweeps), _options.as_seeds(seeds)
+    kept, targets = _options.as_keep(keep), _options.as_targets(target, stop, problems)
+    if watch is not None:
+        require_function("watch", watch, "s")
     runs = _size(problems), _size(sweeps), len(labels)
     # Before tracing, which holds arrays as long as a sweep.
     _refuse_too_large(math.prod(runs) * 12, runs, 2, room)
 
-    field = _trace(problems, isinstance(problem, Problem), sweeps, _as_array(labels), length)
+    brief = Brief(sweeps, budgets, watch, bool(stop), Afresh())
+    field = _trace(problems, isinstance(problem, Problem), _as_array(labels), targets, brief)
     groups, trunk = field.groups, None
-    is_small = _is_small(field, length)
-    if points is None:
-        is_whole = is_small and all(each.is_function for each in field.titles)
-        wanted = "all" if is_whole else _default_record(groups, length, aim is not None)
-        points = _options.as_record(wanted, length)
-    _refuse_too_large(math.prod(runs) * len(points) * 4, runs, len(points), room)
-    steps_recorded = _as_array(points)
+    is_small = _is_small(field, field.budgets[-1])
+    if record is None:
+        is_whole = is_small and watch is None and all(each.is_exact for each in field.titles)
+        record = "all" if is_whole else _default_record(groups, field.budgets)
+    pieces = _record_pieces(record, field.budgets)
+    count = sum(map(len, pieces))
+    _refuse_too_large(math.prod(runs) * count * 4, runs, count, room)
+    steps_recorded = np.concatenate(list(map(_as_array, pieces)))
     if resume is not None:
         from jaxrace._resume import Trunk
 
-        trunk = Trunk(resume, field, length, aim, needs_path="path" in (kept or ()))
-        steps_recorded = np.union1d(trunk.record, steps_recorded[steps_recorded > trunk.step])
+        trunk = Trunk(resume, field, needs_path="path" in (kept or ()))
+        later = np.union1d(steps_recorded[steps_recorded > trunk.step], field.budgets)
+        steps_recorded = np.union1d(trunk.record, later)
         is_small &= trunk.has_path
 
     def keeping(*names: str) -> Setup:
-        return Setup(field, steps_recorded, frozenset(names), aim, trunk)
+        return Setup(field, steps_recorded, frozenset(names), trunk)
 
     if kept is not None:
         setup = keeping(*_checked_keep(kept, groups))
@@ -261,31 +320,34 @@ def set_up(
         calls_back = any(Hazard.CALLBACK in group.hazards for group in groups)
         is_affordable = calls_back and keeping("final").result_bytes <= room // 2
         setup = keeping("final") if is_affordable else keeping()
-    _refuse_too_large(setup.result_bytes, runs, len(steps_recorded), room)
+    watched = [x for x in setup.outputs if x.name in outputs.watched_likes(groups)]
+    _refuse_too_large(setup.result_bytes, runs, len(steps_recorded), room, watched)
     return setup
 
 
 def _trace(
     problems: dict[str, Sweep],
     is_lone: bool,
-    entries: dict[str, Sweep],
     seeds: np.ndarray,
-    steps: int,
+    targets: dict[str, Target | None],
+    brief: Brief,
 ) -> Field:
-    titles, afresh, named = {}, Afresh(), None if is_lone else problems
+    titles, entries, named = {}, dict(brief.entries), None if is_lone else problems
     check_names(entries, named, ())
     for name, first in _firsts(problems).items():
         with blaming(problem_title(name), problems[name]):
-            for each in trace_problems(problems[name], first, entries.values(), afresh):
-                check_length(each.needs, steps)
+            for each in trace_problems(problems[name], first, targets[name], brief):
                 titles[each] = problem_title(name)
     traced: dict[str, list[Group]] = {name: [] for name in entries}
     for each, (name, first) in itertools.product(titles, _firsts(entries).items()):
         with blaming(f"Entry {name!r}", entries[name]):
-            traced[name] += trace_entry(each, name, entries[name], first, steps, afresh)
-    field = Field(named, entries, seeds, titles, traced)
+            traced[name] += trace_entry(each, name, first, brief)
+    field = Field(named, entries, seeds, titles, traced, targets, brief.stops)
     scores = (name for group in field.groups for name, _ in group.rules.scores)
-    check_names(entries, named, dict.fromkeys(scores))
+    check_names(entries, named, dict.fromkeys(scores), outputs.watched_likes(field.groups))
+    for group in (group for group in field.groups if group.aimed):
+        with blaming(titles[group.problems]):
+            _options.check_aimed(str(group.aimed), dict(group.rules.scores), group.ranking_score)
     for each in titles:
         own = dict.fromkeys(x.rules.scores for x in field.groups if x.problems is each)
         if len(own) > 1:
@@ -327,36 +389,63 @@ def _is_small(field: Field, steps: int) -> bool:
     return is_landscape and math.prod(field.runs) * (steps + 1) * each_step <= _SMALL_RACE_BYTES
 
 
-def _default_record(groups: Sequence[Group], steps: int, has_target: bool) -> Any:
-    sampled, most = [x for x in groups if not x.rules.scored_every_step], _RECORD_COUNTS[-1]
-    if sampled and has_target:
+def _record_pieces(record: Any, budgets: Sequence[int]) -> list[Any]:
+    """The steps to record. A count is for each budget, whose own begin after the next shorter."""
+    if as_real(record) is None:
+        points = _options.as_record(record, budgets[-1])
+        return [points if isinstance(points, range) else np.union1d(points, budgets)]
+    pairs = zip([-1, *budgets], (_options.as_record(record, x) for x in budgets), strict=False)
+    return [points[bisect.bisect(points, shorter) :] for shorter, points in pairs]
+
+
+def _default_record(groups: Sequence[Group], budgets: Sequence[int]) -> Any:
+    most = _RECORD_COUNTS[-1]
+
+    def points(count: int) -> np.ndarray:
+        return np.concatenate(list(map(_as_array, _record_pieces(count, budgets))))
+
+    if any(group.aimed and not group.aims_every_step for group in groups):
         # Arrivals are seen only at these steps, so early ones lie closer together.
-        early = np.floor(_TARGET_RATIO ** np.arange(math.log(steps, _TARGET_RATIO)))
-        early = early[early * (_TARGET_RATIO - 1) < steps / most]
-        return np.union1d(early.astype(np.int64), _options.as_record(most, steps))
-    passes = steps * min(map(_scores_per_step, sampled), default=math.inf)
-    if passes >= steps:  # Every step can be scored.
-        return most
-    return max((count for count in _RECORD_COUNTS if count < passes), default=_RECORD_COUNTS[0])
+        early = np.floor(_TARGET_RATIO ** np.arange(math.log(budgets[-1], _TARGET_RATIO)))
+        early = early[early * (_TARGET_RATIO - 1) < budgets[-1] / most]
+        return np.union1d(early.astype(np.int64), points(most))
+    shares = [(x.steps, _scores_per_step(x)) for x in groups if not x.rules.scored_every_step]
+    # Where a score costs less than a step, every step can be scored.
+    limits = {(steps, steps * share) for steps, share in shares if share < 1}
+
+    def is_affordable(count: int) -> bool:
+        recorded = points(count)
+        return all(max(count, int((recorded < steps).sum())) < passes for steps, passes in limits)
+
+    return next(filter(is_affordable, reversed(_RECORD_COUNTS)), _RECORD_COUNTS[0])
 
 
 def _scores_per_step(group: Group) -> float:
     """How many times a run could be scored for the cost of one step."""
     if not (examples := dict(group.problems.examples)):
-        work = cost.of(group.graphs.score).work
-        return math.inf if work <= _CHEAP_SCORE else cost.of(group.graphs.step).work / work
-    trained = group.needs.batch_size or examples[""][1]
-    return _SCORED_PER_TRAINED * trained / sum(count for count, _ in examples.values())
-
-
-def _refuse_too_large(size: int, runs: Sequence[int], records: int, room: int) -> None:
-    if size > room:
-        raise MemoryError(
-            f"The result would take {_options.as_size(size)} ({math.prod(runs):,} runs, each "
-            f"recorded at {records:,} steps), and there is room for {_options.as_size(room)}. "
-            "Lower record= (record=1 keeps the first and last loss) and pass keep='none', or give "
-            "a checkpoint= folder with room to hold it on disk."
+        step, score = (
+            sum(cost.of(x).work for x in group.graphs_for(role)) for role in ("step", "score")
         )
+        return math.inf if score <= _CHEAP_SCORE else step / score
+    scored = sum(count for count, _ in examples.values())
+    return _SCORED_PER_TRAINED * group.problems.examples_a_step / scored
+
+
+def _refuse_too_large(
+    size: int, runs: Sequence[int], records: int, room: int, watched: Sequence[Output] = ()
+) -> None:
+    if size <= room:
+        return
+    large = [x for x in watched if 2 * math.prod(runs) * size_in_bytes([x]) > size]
+    fix = "".join(
+        f"Most is the watched value {x.name!r}, of shape {x.shape[1:]}: reduce it. " for x in large
+    )
+    raise MemoryError(
+        f"The result would take {_options.as_size(size)} ({math.prod(runs):,} runs, each "
+        f"recorded at {records:,} steps), and there is room for {_options.as_size(room)}. {fix}"
+        "Lower record= (record=1 keeps the first and last loss) and pass keep='none', or give "
+        "a checkpoint= folder with room to hold it on disk."
+    )
 
 
 def _own_rankings(field: Field) -> list[str] | None:
@@ -374,8 +463,9 @@ def _distinct(facts: Iterable[dict[str, Any]]) -> list[dict[str, Any]] | None:
 
 
 def _as_array(labels: Any) -> np.ndarray:
-    is_range = isinstance(labels, range)
-    return np.arange(len(labels), dtype=np.int64) if is_range else np.asarray(labels, np.int64)
+    if isinstance(labels, range):
+        return np.arange(labels.start, labels.stop, dtype=np.int64)
+    return np.asarray(labels, np.int64)
 
 
 def _size(sweeps: Mapping[str, Sweep]) -> int:

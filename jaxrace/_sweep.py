@@ -43,6 +43,22 @@ class Fixed:
     value: Any
 
 
+@dataclass(frozen=True)
+class Given:
+    name: str
+
+
+def given(name: str) -> Given:
+    """An entry's argument whose value comes from the problem's sweep, or from the race.
+
+    Args:
+        name: An argument of the problem's sweep, "batch_size", or "steps" for the run's budget.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"given takes the name of an argument, such as 'steps', not {name!r}.")
+    return Given(name)
+
+
 def axis(values: Iterable[Any]) -> Axis:
     """Sweep over the items of `values`, whatever they are: tuples, or the rows of an array."""
     if isinstance(values, str | set | frozenset) or not np.iterable(values):
@@ -200,11 +216,13 @@ class Sweep:
         axes: Each maps argument names to values that vary together. A distribution stands in
             place of its values until `sample` draws them.
         constants: The arguments that do not vary.
+        given: The arguments that a race fills in, each with the name of its source.
     """
 
     factory: Callable[..., Any]
     axes: tuple[Mapping[str, Any], ...] = ()
     constants: Mapping[str, Any] = field(default_factory=dict)
+    given: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def distributions(self) -> dict[str, Distribution]:
@@ -281,6 +299,7 @@ class Sweep:
             for name, values in axis.items()
         ]
         constants = [f"{name}={value!r}" for name, value in self.constants.items()]
+        constants += [f"{name}=given({source!r})" for name, source in self.given.items()]
         return f"sweep({', '.join([name_of(self.factory), *varied, *constants])})"
 
 
@@ -291,7 +310,8 @@ def sweep(factory: Callable[..., Any], /, **arguments: Any) -> Sweep:
         factory: Any function that returns an optax transformation, or a `Problem`.
         **arguments: Its keyword arguments. Lists, ranges, 1-D arrays and `axis(values)` are
             axes, which multiply in the order written. `uniform` and `log_uniform` wait for
-            `.sample(n)`. Anything else, and `fixed(value)`, is a constant.
+            `.sample(n)`. Anything else, and `fixed(value)`, is a constant. `given(name)` takes
+            its value from the problem or the race.
 
     Example:
         >>> import jaxrace
@@ -309,10 +329,12 @@ def sweep(factory: Callable[..., Any], /, **arguments: Any) -> Sweep:
 
     axes: list[Mapping[str, Values | Distribution]] = []
     undrawn: dict[str, Distribution] = {}
-    constants = {}
+    constants, sources = {}, {}
     for name, given in arguments.items():
         _refuse_ambiguous(name, given, signature)
-        if isinstance(given, Distribution):
+        if isinstance(given, Given):
+            sources[name] = given.name
+        elif isinstance(given, Distribution):
             if not undrawn:
                 axes.append(undrawn)
             undrawn[name] = given
@@ -321,7 +343,7 @@ def sweep(factory: Callable[..., Any], /, **arguments: Any) -> Sweep:
             axes.append({name: as_values(name, values, rows_are_points=name == "start")})
         else:
             constants[name] = given.value if isinstance(given, Fixed) else given
-    return Sweep(factory, tuple(axes), constants)
+    return Sweep(factory, tuple(axes), constants, sources)
 
 
 def _check_names(factory: Any, signature: inspect.Signature, arguments: Mapping[str, Any]) -> None:

@@ -23,6 +23,7 @@ __all__ = [
     "warmup_cosine",
     "warmup_exponential",
     "warmup_linear",
+    "wsd",
 ]
 
 
@@ -213,6 +214,37 @@ def warmup_exponential(
         peak, transition_steps, decay_rate, delay=delay, staircase=staircase, end=end
     )
     return _join(rise, warmup_steps, fall)
+
+
+def wsd(
+    peak: Number,
+    warmup_steps: Number,
+    total_steps: Number,
+    decay_steps: Number,
+    *,
+    start: Number = 0.0,
+    end: Number = 0.0,
+) -> optax.Schedule:
+    """Warm-up, stable and decay: `warmup`, then `peak`, then a line over the last `decay_steps`.
+
+    Until its decay it does not depend on `total_steps`, so cool-downs can branch off one run.
+
+    Example:
+        >>> from jaxrace import schedules
+        >>> schedule = schedules.wsd(1.0, 2, 10, 4)
+        >>> [float(schedule(t)) for t in (0, 1, 2, 6, 8, 10)]
+        [0.0, 0.5, 1.0, 1.0, 0.5, 0.0]
+    """
+    length = _checks.positive("decay_steps", decay_steps)
+    stable = _decay_steps(warmup_steps, total_steps) - length
+    # Shares of a length that add up to 1 may exceed it by rounding.
+    if isinstance(stable, float) and stable < -1e-9 * length:
+        raise ValueError(
+            f"warmup_steps={warmup_steps!s} and decay_steps={decay_steps!s} overlap: together "
+            f"they must not exceed total_steps={total_steps!s}."
+        )
+    fall = linear(peak, end, length)
+    return _join(warmup(peak, warmup_steps, start=start), warmup_steps, lambda t: fall(t - stable))
 
 
 def _decay_steps(warmup_steps: Number, total_steps: Number) -> Scalar:

@@ -32,7 +32,11 @@ if jax.default_backend() != "cpu":
 collect_ignore = [] if os.getenv("JAXRACE_GPU_COMPILE") else ["gpu_compile"]
 
 # A borrowed machine with a card may lack these, and have no way to install them.
-MISSING = {x for x in ("h5netcdf", "ipywidgets", "optuna") if not importlib.util.find_spec(x)}
+MISSING = {
+    x
+    for x in ("h5netcdf", "ipywidgets", "optuna", "tensorboardX")
+    if not importlib.util.find_spec(x)
+}
 
 
 @pytest.hookimpl(wrapper=True)

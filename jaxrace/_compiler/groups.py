@@ -1,31 +1,37 @@
 """Tracing a race into groups: runs that differ only in numbers, and so share their graphs."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jaxrace import _from_step
-from jaxrace._algorithm import Algorithm, Inputs, Rules
-from jaxrace._arguments import is_traced, name_of
-from jaxrace._compiler import faithful
+from jaxrace._algorithm import Algorithm, Better, Inputs, Rules, Target
+from jaxrace._arguments import is_traced, name_of, whole_number
+from jaxrace._budgets import Budgets, given_to, settings_of
+from jaxrace._compiler import faithful, hoist
 from jaxrace._compiler.digest import digest
-from jaxrace._compiler.graph import Graph
+from jaxrace._compiler.graph import Builder, Graph
 from jaxrace._compiler.hazards import Hazard, hazards_of
 from jaxrace._compiler.selection import Selection, trace_selections
 from jaxrace._compiler.trace import Afresh, Traced, trace
+from jaxrace._compiler.watch import Watch, Watching, trace_watch
 from jaxrace._forms import Tree, like, plain_likes, settle, size_in_bytes
 from jaxrace._from_optax import from_optax
-from jaxrace._objective import Objective, directions, initial, matmul_precision, to_master
-from jaxrace._random import KEY_LIKE, Needs
+from jaxrace._objective import Objective, initial, matmul_precision, to_master
+from jaxrace._random import KEY_LIKE, Needs, check_length
 from jaxrace._sweep import Sweep
 from jaxrace.problems import Problem, _data
+from jaxrace.problems._disk import OnDisk
 from jaxrace.problems._noise import Replay
 
 T = TypeVar("T")
+
+_STEP_LIKE = jax.ShapeDtypeStruct((), np.int32)
+_MOST_BUDGETS = 1024  # of one entry. Each is traced and planned apart.
 
 
 class Roles(NamedTuple, Generic[T]):
@@ -34,6 +40,16 @@ class Roles(NamedTuple, Generic[T]):
     init: T
     step: T
     score: T
+
+
+class Brief(NamedTuple):
+    """What a race asks of all its runs."""
+
+    entries: Mapping[str, Sweep]
+    budgets: Budgets
+    watch: Watch | None
+    stops: bool
+    afresh: Afresh
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +63,9 @@ class ProblemGroup:
             takes `operands` from an entry's graph, and gives it `results`. None for `from_step`.
         forms: The form of each of those results.
         identity: Graphs that tell these problems from others.
-        examples: For each set, by its prefix: how many are scored, and how many it has.
+        examples: For each set, by its prefix: how many are scored, and how many it has, which is
+            None for a sampler.
+        settings: The arguments that all these problems have in common.
     """
 
     selection: Selection
@@ -55,13 +73,21 @@ class ProblemGroup:
     arguments: list[np.ndarray]
     name: str
     needs: Needs
+    target: Target | None
     shared: Roles[Traced] | None = None
     forms: Roles[Tree] = Roles(None, None, None)  # noqa: RUF009
     identity: tuple[Traced, ...] = ()
     user_params: Tree = None
-    examples: tuple[tuple[str, tuple[int, int]], ...] = ()
+    examples: tuple[tuple[str, tuple[int, int | None]], ...] = ()
     recording: Any = None  # replayed noise
     precision: str | None = None  # of matrix products, unless it is the device's default
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    steps: int | None = None  # the problem's own budget
+    scores: tuple[tuple[str, Better], ...] = ()
+    is_exact: bool = False  # whether a step meets the very loss that is recorded
+    examples_a_step: int = 0
+    disk: OnDisk | None = None
+    from_key: Graph | None = None  # what was taken out of the shared step, which gives `drawn`
 
     @property
     def is_function(self) -> bool:
@@ -70,7 +96,8 @@ class ProblemGroup:
     @property
     def digest(self) -> str | None:
         """None where its mathematics cannot be hashed, or exists only beside an entry."""
-        facts = self.positions, self.arguments, self.needs, self.recording
+        facts: tuple[Any, ...] = self.positions, self.arguments, self.needs[:4], self.recording
+        facts += () if self.disk is None else (self.disk.contents,)
         return self.shared and digest(self.identity, list(self.forms.score), facts)
 
     @property
@@ -103,13 +130,14 @@ class Group:
     | Role | Takes | Gives |
     |---|---|---|
     | init | seed | state |
-    | step | state, step, key, batch, noise | state, loss, evaluations |
+    | step | state, step, key, batch, noise | state, loss, evaluations, [gradient, update] |
     | score | state, seed | scores, params, checked |
 
     Attributes:
         configs: Places on the result's config dimension.
         state, params: Their forms.
         differing: Leaves of the state that are known to differ between runs, when resuming.
+        steps: The budget of each run.
     """
 
     problems: ProblemGroup
@@ -119,6 +147,8 @@ class Group:
     rules: Rules
     state: Tree
     params: Tree
+    steps: int
+    watching: Watching | None
     differing: frozenset[int] = frozenset()
 
     @property
@@ -129,11 +159,35 @@ class Group:
     def graphs(self) -> Roles[Graph]:
         return Roles(*(traced.graph for traced in self.traced))
 
+    @property
+    def digest(self) -> str | None:
+        """Of its mathematics, without the swept values. Watching it changes nothing."""
+        init, step, score = self.traced
+        if self.watching:
+            builder = Builder(step.graph)
+            builder.ops = list(step.graph.ops)
+            kept = {k: x for k, x in step.graph.outputs.items() if k not in ("gradient", "update")}
+            step = step._replace(graph=builder.finish(step.graph.inputs, kept))
+        return digest(init, step, score)
+
+    @functools.cached_property
+    def training_hazards(self) -> Hazard:
+        return hazards_of(*(graph for role in Roles._fields for graph in self.graphs_for(role)))
+
     @functools.cached_property
     def hazards(self) -> Hazard:
-        return hazards_of(
-            *self.graphs_for("init"), *self.graphs_for("step"), *self.graphs_for("score")
-        )
+        return self.training_hazards | hazards_of(*self.graphs_for("watch"))
+
+    @property
+    def aimed(self) -> str | None:
+        """The score that has a target."""
+        target = self.problems.target
+        return None if target is None else target.metric or self.ranking_score
+
+    @property
+    def aims_every_step(self) -> bool:
+        is_cheap = self.aimed == "loss" or not self.uses("score", "seed")
+        return self.aimed is not None and self.rules.scored_every_step and is_cheap
 
     @property
     def ranking_score(self) -> str:
@@ -142,7 +196,10 @@ class Group:
 
     @property
     def needs(self) -> Needs:
-        return self.problems.needs._replace(key=self.uses("step", "key"))
+        problems = self.problems
+        read = jax.tree.leaves(_drawn_like(problems).batch) if problems.disk else ()
+        key = self.uses("step", "key")
+        return problems.needs._replace(key=key, read=tuple(read), from_key=problems.from_key)
 
     @property
     def draws_anything(self) -> bool:
@@ -155,7 +212,7 @@ class Group:
     @functools.cached_property
     def same(self) -> tuple[bool, ...]:
         """Which leaves of the state are the same in every run, as a step count is."""
-        init, step, _ = self.graphs
+        init, step, score = self.graphs
 
         def varying(graph: Graph, alike: Iterable[int]) -> set[int]:
             groups = (x for name, x in graph.inputs.items() if name not in ("constants", "step"))
@@ -165,6 +222,9 @@ class Group:
         same = [
             x not in differ and i not in self.differing for i, x in enumerate(init.outputs["state"])
         ]
+        if self.rules.stops:  # A run that has stopped is scored on its own counts.
+            read = {x for op in score.ops for x in op.inputs}.union(*score.outputs.values())
+            same = [so and x not in read for so, x in zip(same, score.inputs["state"], strict=True)]
         while True:
             differ = varying(
                 step, (x for x, so in zip(step.inputs["state"], same, strict=True) if so)
@@ -179,65 +239,100 @@ class Group:
 
     def graphs_for(self, role: str) -> list[Graph]:
         """Its own, and the one that it shares."""
+        if role == "watch":
+            return [self.watching.traced.graph] if self.watching else []
         return [getattr(x, role).graph for x in (self.traced, self.problems.shared) if x]
 
 
 def trace_problems(
-    sweep: Sweep, first: int, entries: Iterable[Sweep], afresh: Afresh
+    sweep: Sweep, first: int, target: Target | None, brief: Brief
 ) -> list[ProblemGroup]:
     """The groups of one sweep of problems, whose first has that position."""
 
     def trace_one(selection: Selection) -> ProblemGroup:
-        problems = _trace_problem(selection, first, afresh)
+        problems = _trace_problem(selection, first, target, brief)
         if problems.shared is not None or not is_swept:
             return problems
         # An own step runs only with an entry, so one configuration of each static group stands in.
-        probes = (
-            selection
-            for entry in entries
-            for selection in trace_selections(entry, lambda x: x, lambda *_: True, builds_all=False)
+        traces = (
+            _trace_group(problems, name, 0, steps, brief, probe.pinned(probe.traced))
+            for name in brief.entries
+            for part, steps in _by_budget(problems, name, brief)
+            for probe in trace_selections(part, lambda x: x, lambda *_: True, builds_all=False)
         )
-        traces = (_trace_group(problems, "", 0, 1, afresh, x.pinned(x.traced)) for x in probes)
         return replace(problems, identity=tuple(x for group in traces for x in group.traced))
 
     def agree(traced: ProblemGroup, plain: ProblemGroup, values: list[Any]) -> bool:
-        is_alike = traced.needs == plain.needs and len(traced.identity) == len(plain.identity)
-        return is_alike and _agree(traced.identity, plain.identity, "arguments", values)
+        facts = [(x.needs, x.steps, len(x.identity)) for x in (traced, plain)]
+        return facts[0] == facts[1] and _agree(traced.identity, plain.identity, "arguments", values)
 
-    is_swept = bool(sweep.axes)
+    is_swept, entries = bool(sweep.axes), brief.entries.items()
+    read = {x for name, own in entries for x in (*brief.budgets.reads(name), *own.given.values())}
     # A factory of problems may load data, so it is called only for the extreme values.
-    return trace_selections(sweep, trace_one, agree, builds_all=False)
+    parts = Selection.of(sweep).with_static(read)
+    return [x for part in parts for x in trace_selections(part, trace_one, agree, builds_all=False)]
 
 
-def trace_entry(
-    problems: ProblemGroup, name: str, sweep: Sweep, first: int, steps: int, afresh: Afresh
-) -> list[Group]:
+def trace_entry(problems: ProblemGroup, name: str, first: int, brief: Brief) -> list[Group]:
     """The groups of one entry, whose first configuration has that position."""
 
     def agree(traced: Group, plain: Group, values: list[Any]) -> bool:
         return _agree(traced.traced, plain.traced, "hypers", values)
 
-    trace_one = functools.partial(_trace_group, problems, name, first, steps, afresh)
-    return trace_selections(sweep, trace_one, agree, builds_all=True)
+    found = []
+    for part, steps in _by_budget(problems, name, brief):
+        check_length(problems.needs, steps)
+        trace_one = functools.partial(_trace_group, problems, name, first, steps, brief)
+        found += trace_selections(part, trace_one, agree, builds_all=True)
+    return found
+
+
+def _by_budget(problems: ProblemGroup, name: str, brief: Brief) -> Iterator[tuple[Selection, int]]:
+    """An entry's configurations in parts that have one budget each, with what they are `given`."""
+    sweep, budgets = brief.entries[name], brief.budgets
+    try:
+        parts = Selection.of(sweep).with_static(budgets.reads(name), _MOST_BUDGETS)
+    except ValueError:
+        raise ValueError(
+            f"steps depends on arguments that take over {_MOST_BUDGETS:,} values. Sweep fewer."
+        ) from None
+    for part in parts:
+        arguments = {**problems.settings, **dict.fromkeys(sweep.swept), **sweep.constants}
+        steps = budgets.whole(name, {**arguments, **part.static}, problems.steps)
+        constants = {**sweep.constants, **given_to(sweep, problems.settings, steps)}
+        whole = replace(sweep, constants=constants, given={})
+        yield Selection(whole, part.positions, {}), budgets.shortened(steps)
 
 
 def _agree(traced: Iterable[Traced], plain: Iterable[Traced], group: str, values: Any) -> bool:
     return all(faithful.agree(*pair, group, values) for pair in zip(traced, plain, strict=True))
 
 
-def _trace_problem(selection: Selection, first: int, afresh: Afresh) -> ProblemGroup:
-    found = ProblemGroup(
-        selection, first + selection.indices(), selection.columns(), "", Needs(key=True)
-    )
+def _trace_problem(
+    selection: Selection, first: int, target: Target | None, brief: Brief
+) -> ProblemGroup:
+    positions, afresh = first + selection.indices(), brief.afresh
+    found = ProblemGroup(selection, positions, selection.columns(), "", Needs(key=True), target)
+    extras: dict[str, dict[str, Tree]] = {}  # Graphs take these only if the problem uses them.
 
     def init(arguments: Any, seed: Any) -> dict[str, Tree]:
         nonlocal found
-        problem = selection.build(arguments)
+        problem = _build(found, arguments)
         if not isinstance(problem, Problem):
             raise TypeError(f"A Problem is needed, not {type(problem).__name__}.")
         is_named_by_tracers = "Tracer" in problem.name
         name = name_of(selection.sweep.factory) if is_named_by_tracers else problem.name
-        found = replace(found, name=name, precision=matmul_precision(problem))
+        found = replace(
+            found,
+            name=name,
+            precision=matmul_precision(problem),
+            settings=settings_of(
+                problem, brief.budgets.known, selection.sweep.constants, selection.static
+            ),
+            steps=problem.steps
+            if problem.steps is None
+            else whole_number("Problem.steps", problem.steps),
+        )
         if problem.own_step is not None:
             return {}
         recording = problem.noise.draws if isinstance(problem.noise, Replay) else None
@@ -247,27 +342,43 @@ def _trace_problem(selection: Selection, first: int, afresh: Afresh) -> ProblemG
             params, model = initial(problem, seed)
         user_params, sizes = jax.tree.map(like, params), dict(problem.set_sizes)
         scored = problem.scored.items() if sizes else ()
+        counts = {
+            x: problem.draws or 0 if rows is None else _data.length(rows) for x, rows in scored
+        }
+        extras["step"] = {"step": _STEP_LIKE} if problem._asks_for("step") else {}
+        wanted = ("key", "seed", KEY_LIKE), ("step", "taken", _STEP_LIKE)
+        extras["score"] = {group: x for name, group, x in wanted if problem._is_scored_with(name)}
         found = replace(
             found,
             needs=Objective(problem, user_params).needs,
             user_params=user_params,
-            examples=tuple((prefix, (_data.length(x), sizes[prefix])) for prefix, x in scored),
+            examples=tuple((prefix, (count, sizes[prefix])) for prefix, count in counts.items()),
+            is_exact=problem._is_exact,
+            examples_a_step=problem._examples_a_step,
+            disk=problem.data if isinstance(problem.data, OnDisk) else None,
             recording=recording,
         )
         return {"results": (to_master(params), model)}
 
     def objective(arguments: Any) -> Objective:
-        return Objective(selection.build(arguments), found.user_params, afresh)
+        return Objective(_build(found, arguments), found.user_params, afresh)
 
-    def step(arguments: Any, operands: Any, key: Any, batch: Any) -> dict[str, Tree]:
+    def step(
+        arguments: Any, operands: Any, key: Any, batch: Any, step: Any = None
+    ) -> dict[str, Tree]:
         params, model = operands
-        results = objective(arguments).gradient(params, model, Inputs(None, key, batch))
+        results = objective(arguments).gradient(params, model, Inputs(step, key, batch))
         return {"results": results, "loss": results[0], "gradient": results[1]}
 
-    def score(arguments: Any, operands: Any) -> dict[str, Tree]:
-        scores = (own := objective(arguments)).score(*operands)
-        ordered = [scores[name] for name, _ in directions(own.problem)]
-        return {"results": scores, "scores": ordered, "loss": scores["loss"]}
+    def score(arguments: Any, operands: Any, seed: Any = None, taken: Any = None) -> Any:
+        nonlocal found
+        params, model = operands
+        directed = objective(arguments).directed(params, model, seed, taken)
+        found, scores = (
+            replace(found, scores=tuple(directed)),
+            {k: x for (k, _), x in directed.items()},
+        )
+        return {"results": scores, "scores": list(scores.values()), "loss": scores["loss"]}
 
     def add_noise(arguments: Any, gradient: Any, noise: Any) -> dict[str, Tree]:
         return {"gradient": objective(arguments).with_noise(gradient, noise)}
@@ -276,32 +387,48 @@ def _trace_problem(selection: Selection, first: int, afresh: Afresh) -> ProblemG
     starting, start = trace(init, arguments=arguments, seed=KEY_LIKE)
     if not start:
         return found
-    given, drawn = {"arguments": arguments, "operands": start["results"]}, _drawn_like(found.needs)
+    given, drawn = {"arguments": arguments, "operands": start["results"]}, _drawn_like(found)
     with jax.default_matmul_precision(found.precision):
-        scoring, scores = trace(score, **given)
-        stepping, stepped = trace(step, **given, key=drawn.key, batch=drawn.batch)
+        scoring, scores = trace(score, **given, **extras["score"])
+        stepping, stepped = trace(step, **given, key=drawn.key, batch=drawn.batch, **extras["step"])
     gradient = None if drawn.noise is None else stepped["gradient"]
     noising, _ = trace(add_noise, arguments=arguments, gradient=gradient, noise=drawn.noise)
+    rest, from_key = hoist.without_draws(stepping.graph)
     return replace(
         found,
-        shared=Roles(starting, stepping, scoring),
+        from_key=from_key,
+        shared=Roles(starting, stepping._replace(graph=rest), scoring),
         forms=Roles(start["results"], stepped["results"], scores["results"]),
         identity=(starting, stepping, scoring, noising),
     )
 
 
-def _drawn_like(needs: Needs) -> Inputs:
+def _build(problems: ProblemGroup, arguments: Any) -> Any:
+    """One of the problems. A function records its gradient's norm if that has the target."""
+    problem = problems.selection.build(arguments)
+    is_wanted = problems.target is not None and problems.target.metric == "grad_norm"
+    return (
+        replace(problem, records_grad_norm=True)
+        if is_wanted and isinstance(problem, Problem)
+        else problem
+    )
+
+
+def _drawn_like(problems: ProblemGroup) -> Inputs:
+    needs = problems.needs
+    rows = jax.ShapeDtypeStruct((needs.batch_size,), np.int32) if needs.batch_size else None
     return Inputs(
-        step=jax.ShapeDtypeStruct((), np.int32),
+        step=_STEP_LIKE,
         key=KEY_LIKE if needs.key else None,
-        batch=jax.ShapeDtypeStruct((needs.batch_size,), np.int32) if needs.batch_size else None,
+        batch=problems.disk.like(needs.batch_size) if problems.disk else rows,
         noise=jax.ShapeDtypeStruct((needs.noise,), np.float32) if needs.noise else None,
     )
 
 
 def _trace_group(
-    problems: ProblemGroup, entry: str, first: int, steps: int, afresh: Afresh, selection: Selection
+    problems: ProblemGroup, entry: str, first: int, steps: int, brief: Brief, selection: Selection
 ) -> Group:
+    afresh = brief.afresh
     swept = {"arguments": problems.selection.placeholders(), "hypers": selection.placeholders()}
     scores: Any = ()
 
@@ -310,13 +437,14 @@ def _trace_group(
 
     def step(algorithm: Algorithm, _: Problem, state: Tree, **inputs: Any) -> dict[str, Tree]:
         state, info = algorithm.step(state, Inputs(**inputs))
-        return {"state": state, "loss": info.loss, "evaluations": info.evaluations}
+        shown = {"gradient": info.gradient, "update": info.update} if brief.watch else {}
+        return {"state": state, "loss": info.loss, "evaluations": info.evaluations, **shown}
 
     def score(algorithm: Algorithm, problem: Problem, state: Tree, seed: Any) -> dict[str, Tree]:
         nonlocal scores
-        scored = algorithm.score(state, seed)
+        scored = algorithm.score(state, seed, None)
         is_own = problem.own_step is not None
-        scores = _from_step.directions(problem, list(scored)) if is_own else directions(problem)
+        scores = _from_step.directions(problem, list(scored)) if is_own else problems.scores
         return {
             "scores": [scored[name] for name, _ in scores],
             "params": algorithm.params(state),
@@ -346,17 +474,20 @@ def _trace_group(
             return trace(function, **swept, shared=getattr(problems.forms, role.__name__), **likes)
 
         starting, start = traced(init, seed=KEY_LIKE)
-        stepping, stepped = traced(
-            step, state=start["state"], **_drawn_like(problems.needs)._asdict()
-        )
+        stepping, stepped = traced(step, state=start["state"], **_drawn_like(problems)._asdict())
         scoring, scored = traced(score, state=start["state"], seed=KEY_LIKE)
-        counts = stepped["evaluations"] is not None
+        counts, watching = stepped["evaluations"] is not None, None
+        if brief.watch:
+            with afresh(brief.watch):
+                watching = trace_watch(brief.watch, problems.user_params, stepped)
         return Group(
             problems=problems,
             configs=first + selection.indices(),
             hypers=selection.columns(),
             traced=Roles(starting, stepping, scoring),
-            rules=Rules(scores, problems.is_function, counts_evaluations=counts),
+            rules=Rules(scores, problems.is_exact, counts_evaluations=counts, stops=brief.stops),
+            steps=steps,
+            watching=watching,
             state=start["state"],
             params=scored["params"],
         )
@@ -380,7 +511,9 @@ def merge(groups: Sequence[Group]) -> list[Group]:
             )
             for traced in group.traced
         )
-        alike.setdefault((graphs, group.rules), []).append(group)
+        watch = group.watching.traced if group.watching else None
+        watched = watch and (watch.graph, tuple(map(id, watch.constants)), group.watching[1:])  # type: ignore[index]
+        alike.setdefault((graphs, group.rules, group.steps, watched), []).append(group)
     return [members[0] if len(members) == 1 else _join(members) for members in alike.values()]
 
 

@@ -35,7 +35,10 @@ def runs_on(settings: Settings) -> bool:
 
 def graphs(program: Program) -> Scalars | str:
     """What the kernel runs for a program of one part, or why it cannot."""
-    if program.needs.batch_size or program.needs.key or program.scores_with_seed:
+    if program.watched:
+        return "it is watched, which the kernel cannot do"
+    needs = program.needs
+    if needs.batch_size or needs.key or needs.from_key or program.scores_with_seed:
         return "it draws batches or keys, and the kernel takes only noise"
     return _graphs(program.for_one_run(0)._replace(on_accelerator=True, stride=None))
 
@@ -43,7 +46,7 @@ def graphs(program: Program) -> Scalars | str:
 @functools.lru_cache(maxsize=256)
 def _graphs(program: Program) -> Scalars | str:
     def step(fixed: Constants, rows: Rows, run: RunState, noise: Any) -> dict[str, Any]:
-        return {"run": Tile(program, fixed, [rows]).advance(run, Draws([], [], noise))}
+        return {"run": Tile(program, fixed, [rows]).advance(run, Draws([], [], noise, []))}
 
     def record(fixed: Constants, rows: Rows, run: RunState) -> dict[str, Any]:
         status, records = Tile(program, fixed, [rows]).observe(run, [])
@@ -58,7 +61,7 @@ def _graphs(program: Program) -> Scalars | str:
         return f"its state has more than the {_MOST_CARRIED} numbers that the kernel can hold"
     target = None if program.rules.aimed is None else jax.ShapeDtypeStruct((), np.float32)
     everything = Constants(
-        program.shared and constants(program.shared), [constants(part.graphs)], target
+        program.shared and constants(program.shared), [constants(part.graphs)], target, [[]]
     )
     rows = Rows(*(graph.likes(graph.inputs[group], 1) for group in Rows._fields))
     given = {"fixed": everything.without_init(), "rows": rows, "run": run}

@@ -29,18 +29,24 @@ from jaxrace._compiler.tile import Tile
 # A gradient's square overflows from 1e19 up, which takes a large loss. Smaller ones that never
 # change are common, at tiny rates, and not worth compiling a check for.
 STEEP_LOSS = 1e9
+_STEPS_A_LOOK = 32  # Lanes ask so often whether all have stopped, which costs about a step.
 
 
 def draw(spec: tuple[_random.Needs, int], seeds: Array, first: Array) -> Draws:
     """What some seeds draw in a number of steps."""
     needs, length = spec
-    one = functools.partial(_random.draw, needs, alone=True)
+    one = functools.partial(
+        _random.draw, needs._replace(key=bool(needs.key or needs.from_key)), alone=True
+    )
     steps = first + lax.iota(np.int32, length)
     drawn = jax.vmap(jax.vmap(one, (0, None)), (None, 0))(seeds, steps)
     noise = [
         x.transpose(noise_order(needs.noise, len(seeds))) for x in jax.tree.leaves(drawn.noise)
     ]
-    return Draws(jax.tree.leaves(drawn.key), jax.tree.leaves(drawn.batch), noise)
+    made = []
+    if needs.from_key:
+        made = jax.vmap(jax.vmap(lambda key: needs.from_key(key=[key])["drawn"]))(drawn.key)
+    return Draws([drawn.key] * needs.key, jax.tree.leaves(drawn.batch), noise, made)
 
 
 def begin(
@@ -82,10 +88,16 @@ def _advance(program: Program, *inputs: Any) -> Advanced:
     through_time, time = in_tiles, inputs[-1]
     if program.kernel:
         from jaxrace._compiler.mosaic import advance as through_time
-    run, (scores, path) = through_time(program, *inputs)
+    run, records = through_time(program, *inputs)
+    scores = records.scores
     alive = time.stops < run.status.diverged[..., None]
     pairs = zip(scores, program.rules.scores, strict=True)
-    records = Records([or_worst(x, alive, better) for x, (_, better) in pairs], path)
+    records = records._replace(
+        scores=[or_worst(x, alive, better) for x, (_, better) in pairs],
+        watched=[
+            jnp.where(lax.expand_dims(alive, range(4, x.ndim)), x, np.nan) for x in records.watched
+        ],
+    )
     if not (program.on_accelerator and program.shared):
         return Advanced(run, records)
     is_large = ((abs(scores[0]) > STEEP_LOSS) & time.recorded).any(axis=-1)
@@ -143,8 +155,8 @@ def in_tiles(
         alone = one(jax.tree.map(lambda x: lax.index_in_dim(x, 0, keepdims=False), tiles))
         states, status, records = jax.tree.map(lambda x: lax.expand_dims(x, [0]), alone)
 
-    # A tile whose runs have all diverged stops counting steps, so ask one that has not.
-    live = status.alive.any(axis=(1, 2, 3)).argmax() if count > 1 else 0
+    # A tile whose runs have all ended stops counting steps, so ask one that has not.
+    live = program.rules.going(status).any(axis=(1, 2, 3)).argmax() if count > 1 else 0
     states = program.map(join_parts, join, lambda x: x[live], states)
     records = jax.tree.map(lambda x: join_parts(jnp.moveaxis(x, 1, 4)), records)
     return RunState(states, time.stops[-1], jax.tree.map(join_parts, status)), records
@@ -160,20 +172,24 @@ def _through_time(
     time: Slice,
 ) -> tuple[RunState, Records]:
     """One scan over segments of time, each of which ends in a record."""
-    width = program.tile.seeds
+    width, rules = program.tile.seeds, program.rules
+    blank = jax.tree.map(jnp.zeros_like, program._replace(block=program.tile).records_like())
     seeds = [lax.dynamic_slice_in_dim(x, first_seed, width) for x in seeds]
 
     def drawn_at(step: Array) -> Draws:
-        def pick(x: jax.Array, order: tuple[int, ...] = (0, 1, 2)) -> jax.Array:
+        def pick(x: jax.Array, order: tuple[int, ...] = (0, 1)) -> jax.Array:
             # One step past the end is clamped, and never used.
-            starts = [(step - time.first, first_seed, np.int32(0))[axis] for axis in order]
-            sizes = [(1, width, x.shape[order.index(2)])[axis] for axis in order]
+            order += tuple(range(len(order), x.ndim))
+            starts = [(step - time.first, first_seed, np.int32(0))[min(axis, 2)] for axis in order]
+            sizes = [
+                (1, width, size)[min(axis, 2)] for axis, size in zip(order, x.shape, strict=True)
+            ]
             piece = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
             return lax.squeeze(piece.transpose(np.argsort(order)), [0])
 
         order = noise_order(program.needs.noise, program.block.seeds)
         noise = [pick(x, order) for x in drawn.noise]
-        return Draws(list(map(pick, drawn.key)), list(map(pick, drawn.batch)), noise)
+        return jax.tree.map(pick, drawn._replace(noise=[]))._replace(noise=noise)
 
     def step(stop: Array, index: Array, ahead: tuple[RunState, Draws]) -> tuple[RunState, Draws]:
         # Draws are fetched a step ahead, which keeps their large buffer out of the arithmetic.
@@ -184,27 +200,43 @@ def _through_time(
             moved = jax.tree.map(functools.partial(jnp.where, index < stop), moved, ahead[0])
         return moved, drawn_at(index + 1)
 
+    def watched_step(run: RunState, is_due: Array) -> tuple[RunState, list[Array]]:
+        def take() -> tuple[RunState, list[Array]]:
+            return tile.advance_watched(run, drawn_at(run.step))
+
+        skipped = run, [jnp.full_like(x, np.nan) for x in blank.watched]
+        if program.stride:
+            return jax.tree.map(functools.partial(jnp.where, is_due), take(), skipped)
+        return lax.cond(is_due, take, lambda: skipped)
+
     def segment(run: RunState, end: tuple[Array, Array]) -> tuple[RunState, Records]:
-        (stop, recorded), now, alive = end, run.step, run.status.alive.any()
-        first, turn = (run._replace(step=None), drawn_at(now)), functools.partial(step, stop)
-        run = _loop(program, now, jnp.where(alive, stop, now), turn, first)[0]._replace(step=stop)
+        (stop, recorded), now, is_going = end, run.step, rules.going(run.status).any()
+        # Only the step that leads to a record point is watched, so it is taken apart.
+        last = stop - (recorded & (stop > now)) if program.watched else stop
+        first, turn = (run._replace(step=None), drawn_at(now)), functools.partial(step, last)
+        run, _ = _loop(program, now, jnp.where(is_going, last, now), turn, first)
+        watched: list[Array] = []
+        if program.watched:
+            is_due = (last < stop) & rules.going(run.status).any()
+            run, watched = watched_step(run._replace(step=last), is_due)
+        run = run._replace(step=stop)
         observe = functools.partial(tile.observe, run, seeds)
-        # Scoring then costs less than a branch would.
-        if program.in_lanes or (program.stride and program.stride.always_scores):
+        is_cheap = program.in_lanes and not program.scores_as_arrays
+        if is_cheap or (program.stride and program.stride.always_scores):  # beside a branch
             status, records = observe()
             status = jax.tree.map(functools.partial(jnp.where, recorded), status, run.status)
         else:
-            status, records = lax.cond(
-                recorded & alive, observe, lambda: (run.status, _blank(program))
+            # A run that stopped between record points has yet to be scored there.
+            is_wanted = (
+                run.status.alive.any() if rules.stops and rules.aims_every_step else is_going
             )
-        return run._replace(status=status), records
+            status, records = lax.cond(
+                recorded & is_wanted, observe, lambda: (run.status, blank._replace(watched=[]))
+            )
+        return run._replace(status=status), records._replace(watched=watched)
 
     run, records = lax.scan(segment, tile.enter(run), (time.stops, time.recorded))
     return to_arrays(run), records
-
-
-def _blank(program: Program) -> Records:
-    return jax.tree.map(jnp.zeros_like, program._replace(block=program.tile).records_like())
 
 
 def _loop(program: Program, first: Array, stop: Array, step: Callable[..., Any], carry: Any) -> Any:
@@ -218,6 +250,18 @@ def _loop(program: Program, first: Array, stop: Array, step: Callable[..., Any],
         if program.stride.skips_empty:
             return lax.cond(stop > first, stride, lambda c: c, carry)
         return stride(carry)
+    if program.rules.stops:
+
+        def goes_on(at: tuple[Array, Any]) -> Array:
+            return (at[0] < stop) & program.rules.going(at[1][0].status).any()
+
+        def onward(at: tuple[Array, Any]) -> tuple[Array, Any]:
+            if not program.in_lanes:
+                return at[0] + 1, step(*at)
+            end = at[0] + jnp.minimum(stop - at[0], _STEPS_A_LOOK)
+            return end, lax.fori_loop(at[0], end, step, at[1])
+
+        return lax.while_loop(goes_on, onward, (first, carry))[1]
     if (unroll := program.unroll) > 1:
         rounds = (stop - first) // unroll
         carry = lax.fori_loop(

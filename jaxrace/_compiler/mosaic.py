@@ -192,9 +192,7 @@ class _Part:
         self.inputs = {name: [array for array, _ in group] for name, group in flat.items()}
         self._buffers = {name: [buffer for _, buffer in group] for name, group in flat.items()}
 
-        score = part.graphs.score
-        kept = score.likes(score.outputs["params"]) if program.keeps_path else []
-        self._records = Records(score.likes(score.outputs["scores"]), kept)
+        self._records = program.record_like
         # Every thread writes its runs' state, even those leaves that all have in common.
         self._ends = [buffer._replace(varies=RUN) for buffer in self._buffers["run"]]
         self._recorded = [

@@ -14,7 +14,7 @@ import numpy as np
 from jaxrace._algorithm import Array, Rules, RunState, first_status
 from jaxrace._compiler.compat import Style
 from jaxrace._compiler.graph import Graph
-from jaxrace._compiler.groups import Roles
+from jaxrace._compiler.groups import Group, Roles
 from jaxrace._compiler.rewrite import LAPACK
 from jaxrace._random import Needs
 
@@ -40,6 +40,8 @@ class Part(NamedTuple):
 
     graphs: Roles[Graph]
     same: tuple[bool, ...]  # the leaves that all runs have in common, which lack their axes
+    watch: Graph | None = None
+    watched: tuple[str, ...] = ()  # the names of that graph's values
 
     def state_like(self, shape: Shape) -> list[Any]:
         init = self.graphs.init
@@ -107,11 +109,27 @@ class Program(NamedTuple):
     @property
     def calls_lapack(self) -> bool:
         graphs = [*(self.shared or ()), *(graph for part in self.parts for graph in part.graphs)]
+        graphs += [part.watch for part in self.parts if part.watch]
         return not self.in_lanes and any(graph.has(LAPACK) for graph in graphs)
 
     @property
     def scores_with_seed(self) -> bool:
-        return any(part.graphs.score.uses("seed") for part in self.parts)
+        return self.scores_as_arrays or any(part.graphs.score.uses("seed") for part in self.parts)
+
+    @property
+    def scores_as_arrays(self) -> bool:
+        """A mean over many draws is a loop, which lanes lack. The steps may still be lanes."""
+        return self.shared is not None and self.shared.score.uses("seed")
+
+    @property
+    def watched(self) -> dict[str, Any]:
+        """The form of each watched value. A part that gives None for an array has a scalar."""
+        found: dict[str, Any] = {}
+        for part in self.parts:
+            likes = part.watch.likes(part.watch.outputs["watched"]) if part.watch else ()
+            for name, like in zip(part.watched, likes, strict=True):
+                found[name] = max(found.get(name, like), like, key=lambda x: x.ndim)
+        return found
 
     def run_like(self) -> RunState:
         count = jax.ShapeDtypeStruct((len(self.parts), *self.block.axes), np.int32)
@@ -124,9 +142,19 @@ class Program(NamedTuple):
         return RunState(states, jax.ShapeDtypeStruct((), np.int32), status)
 
     def records_like(self, *segments: int) -> "Records":
-        graph, axes = self.parts[0].graphs.score, (len(self.parts), *self.block.axes, *segments)
+        axes = len(self.parts), *self.block.axes, *segments
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(axes + x.shape, x.dtype), self.record_like
+        )
+
+    @property
+    def record_like(self) -> "Records":
+        """For one run at one record point."""
+        graph, count = self.parts[0].graphs.score, jax.ShapeDtypeStruct((), np.int32)
         names = graph.outputs["scores"], graph.outputs["params"] * self.keeps_path
-        return Records(*(graph.likes(own, *axes) for own in names))
+        scores, params = map(graph.likes, names)
+        counts = [count] * self.rules.counts_evaluations
+        return Records(scores, params, counts, list(self.watched.values()))
 
     def packed(self, states: list[list[Any]], stack: Callable[[list[Any]], Any]) -> States:
         if not self.stacked:
@@ -163,11 +191,12 @@ class Constants(NamedTuple):
     shared: Roles[list[Array]] | None
     parts: list[Roles[list[Array]]]
     target: Array
+    watch: list[list[Array]]  # for each part
 
     def without_init(self) -> "Constants":
         """Those of `init` may be large, and it never runs as lanes."""
         shared = self.shared and self.shared._replace(init=[])
-        return Constants(shared, [own._replace(init=[]) for own in self.parts], self.target)
+        return self._replace(shared=shared, parts=[own._replace(init=[]) for own in self.parts])
 
 
 class Rows(NamedTuple):
@@ -186,11 +215,12 @@ class Slice(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """What a block's seeds draw in a slice of time. Each list has one array, or none if unused."""
+    """What a block's seeds draw in a slice of time. A list is empty if it is unused."""
 
     key: list[Array]  # (step, seed, 2)
-    batch: list[Array]  # (step, seed, example)
+    batch: list[Array]  # (step, seed, example): rows, or with further axes what was read from disk
     noise: list[Array]  # (step, seed, number), in the order of `noise_order`
+    drawn: list[Array]  # (step, seed, ...): what the loss draws from its key
 
 
 class Records(NamedTuple):
@@ -198,6 +228,8 @@ class Records(NamedTuple):
 
     scores: list[Array]
     params: list[Array]  # empty unless paths are kept
+    evaluations: list[Array]  # so far; empty unless they are counted
+    watched: list[Array]
 
 
 class Advanced(NamedTuple):
@@ -209,6 +241,11 @@ class Advanced(NamedTuple):
     # tells, which spares copying every state to the host.
     may_overflow: Array = None
     used: Any = None  # see `compat.as_one_function`
+
+
+def shared_graphs(group: Group) -> Roles[Graph] | None:
+    shared = group.problems.shared
+    return None if shared is None else Roles(*(traced.graph for traced in shared))
 
 
 def of_part(tree: Any, index: int) -> Any:
@@ -228,4 +265,8 @@ def draws_like(needs: Needs, length: int, seeds: int) -> Draws:
         return [jax.ShapeDtypeStruct(shape, dtype)] if width else []
 
     noise = likes(needs.noise, np.float32, noise_order(needs.noise, seeds))
-    return Draws(likes(2 * needs.key, np.uint32), likes(needs.batch_size, np.int32), noise)
+    batch = [jax.ShapeDtypeStruct((length, seeds, *x.shape), x.dtype) for x in needs.read]
+    made = needs.from_key
+    drawn = made.likes(made.outputs["drawn"], length, seeds) if made else []
+    key = likes(2 * needs.key, np.uint32)
+    return Draws(key, batch or likes(needs.batch_size, np.int32), noise, drawn)

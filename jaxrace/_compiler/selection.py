@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -130,6 +130,10 @@ class Selection:
             for label, chosen in members.items()
         ]
 
+    def with_static(self, names: Container[str], most: int = MAX_GROUPS) -> list["Selection"]:
+        """One selection for each combination of those arguments that are traced here."""
+        return _split_all([self], [name for name in self.traced if name in names], most=most)
+
     def pinned(self, names: Iterable[str]) -> "Selection":
         """The first configuration alone, with `names` static."""
         first = self._only([0] * len(self.positions))
@@ -177,18 +181,17 @@ class Selection:
 
 
 def trace_selections(
-    sweep: Sweep,
+    whole: Selection,
     trace: Callable[[Selection], T],
     agree: Callable[[T, T, list[Any]], bool],
     builds_all: bool,
 ) -> list[T]:
-    """Cut `sweep` into as few selections as can be traced faithfully, and give their traces.
+    """Cut `whole` into as few selections as can be traced faithfully, and give their traces.
 
     Args:
         agree: Whether a trace, given the values of its arguments, equals one from plain values.
         builds_all: Whether the factory is cheap enough to call for each of some configurations.
     """
-    whole = Selection.of(sweep)
     objects = [name for name in whole.traced if not isinstance(whole._locate(name)[1], np.ndarray)]
     pending = _split_all([whole], objects, lambda value: as_real(value) is None)
     done: list[T] = []

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxrace import _algorithm
@@ -19,6 +20,7 @@ from jaxrace._compiler.program import Constants, Draws, Program, Records, Rows
 Groups = dict[str, list[Any]]
 
 STEP_OUTPUTS = "state", "loss", "evaluations"
+WATCHED_OUTPUTS = *STEP_OUTPUTS, "gradient", "update"
 
 
 class Varies(enum.Enum):
@@ -38,7 +40,7 @@ class Varies(enum.Enum):
 _VARIES = {
     **dict.fromkeys(["constants", "step"], Varies.NOT),
     **dict.fromkeys(["arguments", "hypers"], Varies.BY_ROW),
-    **dict.fromkeys(["seed", "key", "batch", "noise"], Varies.BY_SEED),
+    **dict.fromkeys(["seed", "key", "batch", "noise", "drawn"], Varies.BY_SEED),
 }
 
 
@@ -51,6 +53,10 @@ class Tile:
     def __init__(self, program: Program, constants: Constants, rows: Sequence[Rows]) -> None:
         self._program, self._parts, self._target = program, program.parts, constants.target
         self._rows = [self._form(own, 1) for own in rows]
+        self._scorer = self
+        if program.in_lanes and program.scores_as_arrays and constants.shared:
+            self._scorer = Tile(program._replace(in_lanes=False), constants, rows)
+            constants = constants._replace(shared=constants.shared._replace(score=[]))
         self._constants = self._form(constants.without_init() if program.in_lanes else constants, 0)
 
     def enter(self, run: RunState) -> RunState:
@@ -65,11 +71,41 @@ class Tile:
 
     def advance(self, run: RunState, drawn: Draws) -> RunState:
         """One step, given its draws with the axes (seed, ...)."""
-        algorithm, inputs = self._algorithm(run.status), Inputs(run.step, *self._form(drawn, 1))
-        rules, run = self._program.rules, self._unpacked(run)
-        return self._packed(_algorithm.advance(algorithm, rules, run, inputs, self._target))
+        return self._packed(self._advance(self._unpacked(run), drawn, STEP_OUTPUTS)[0])
+
+    def advance_watched(self, run: RunState, drawn: Draws) -> tuple[RunState, list[Array]]:
+        """The same step, and what is watched of it."""
+        run, info = self._advance(self._unpacked(run), drawn, WATCHED_OUTPUTS)
+        # The watch's own loops must not see the parameters that this step ruined.
+        status = _algorithm.check_parameters(self._algorithm(run.status), run).status
+        values = []
+        for i, part in enumerate(self._parts):
+            given = {**info.shown[i], "state": run.state[i], "step": self._form([run.step], 0)}
+            own = self._call(i, "watch", ["watched"], status, effects=True, **given)["watched"]
+            by_name, axes = (
+                dict(zip(part.watched, lanes.to_arrays(own), strict=True)),
+                status.alive.shape[1:],
+            )
+            values.append(
+                [
+                    by_name[name]
+                    if name in by_name and by_name[name].shape[2:] == like.shape
+                    else jnp.full(axes + like.shape, np.nan, like.dtype)
+                    for name, like in self._program.watched.items()
+                ]
+            )
+        return self._packed(run), stack(values)
+
+    def _advance(
+        self, run: RunState, drawn: Draws, outputs: Sequence[str]
+    ) -> tuple[RunState, Info]:
+        *inputs, made = self._form(drawn, 1)
+        algorithm, rules = self._algorithm(run.status, outputs, made), self._program.rules
+        return _algorithm.advance(algorithm, rules, run, Inputs(run.step, *inputs), self._target)
 
     def observe(self, run: RunState, seed: list[Array]) -> tuple[Status, Records]:
+        if self._scorer is not self:
+            return self._scorer.observe(lanes.to_arrays(run), seed)
         algorithm, rules, run = (
             self._algorithm(run.status),
             self._program.rules,
@@ -77,14 +113,17 @@ class Tile:
         )
         run, scores = _algorithm.observe(algorithm, rules, run, self._form(seed, 1), self._target)
         params = stack(algorithm.params(run.state)) if self._program.keeps_path else []
-        return run.status, Records(list(scores.values()), lanes.to_arrays(params))
+        counts = [run.status.evaluations] * rules.counts_evaluations
+        return run.status, Records(list(scores.values()), lanes.to_arrays(params), counts, [])
 
     def params(self, run: RunState) -> list[list[Array]]:
         return self._algorithm(run.status).params(self._unpacked(run).state)
 
     def gradient(self, run: RunState, drawn: Draws) -> list[Array]:
         states = self._unpacked(run).state
-        return self._shared("step", "gradient", run.status, states, **drawn._asdict())
+        return self._shared(
+            "step", "gradient", run.status, states, step=[run.step], **drawn._asdict()
+        )
 
     def _packed(self, run: RunState) -> RunState:
         return run._replace(state=self._program.packed(run.state, stack))
@@ -92,12 +131,20 @@ class Tile:
     def _unpacked(self, run: RunState) -> RunState:
         return run._replace(state=self._program.unpacked(run.state, _slice))
 
-    def _algorithm(self, status: Status) -> Algorithm:
-        """All parts as one algorithm, for runs with this status. Its `params` are by part."""
+    def _algorithm(self, status: Status, outputs: Sequence[str] = (), made: Any = ()) -> Algorithm:
+        """All parts as one algorithm, for runs with this status. Its `params` are by part.
+
+        Args:
+            outputs, made: What a step is to give, and what was drawn ahead from its key.
+        """
         indices = range(len(self._parts))
+        # Loops and callbacks are spared the steps of runs that have stopped, as of dead ones.
+        going = status
+        if self._program.rules.stops:
+            going = status._replace(diverged=jnp.minimum(status.diverged, status.reached))
 
         def shared(role: str, states: Any, **drawn: Any) -> list[Any]:
-            results = self._shared(role, "results", status, states, **drawn)
+            results = self._shared(role, "results", going, states, **drawn)
             return [_slice(results, i) for i in indices]
 
         def read(output: str, states: list[Any], **given: Any) -> list[Any]:
@@ -114,22 +161,26 @@ class Tile:
 
         def step(states: list[Any], inputs: Inputs) -> tuple[list[Any], Info]:
             given = {**inputs._asdict(), "step": self._form([inputs.step], 0)}
-            results = shared("step", states, **given)
+            results = shared("step", states, drawn=made, **given)
             moved = [
-                self._step(i, status, state=states[i], shared=results[i], **given) for i in indices
+                self._step(i, going, outputs, state=states[i], shared=results[i], **given)
+                for i in indices
             ]
             loss = next(iter(lanes.to_arrays(stack([own["loss"] for own in moved]))), None)
             counts = None
             if self._program.rules.counts_evaluations:
                 one = [jnp.ones_like(status.evaluations[0])]
                 (counts,) = stack([lanes.to_arrays(own["evaluations"]) or one for own in moved])
-            return [own["state"] for own in moved], Info(loss, evaluations=counts)
+            return [own["state"] for own in moved], Info(loss, shown=moved, evaluations=counts)
 
-        def score(states: list[Any], seed: list[Any]) -> dict[str, Array]:
+        def score(states: list[Any], seed: list[Any], taken: Array) -> dict[str, Array]:
             if self._program.shared is None:
                 scores = stack(read("scores", states, effects=True, seed=seed))
             else:  # Each part would only pick out its own share.
-                scores = self._shared("score", "scores", status, states)
+                given = {"seed": seed}
+                if self._program.shared.score.uses("taken"):
+                    given["taken"] = self._form([jnp.broadcast_to(taken, status.alive.shape)], 3)
+                scores = self._shared("score", "scores", status, states, **given)
             return dict(zip(dict(self._program.rules.scores), lanes.to_arrays(scores), strict=True))
 
         def checked(states: list[Any]) -> list[Any]:
@@ -138,9 +189,20 @@ class Tile:
             most = max(map(len, own))
             return stack([leaves * (most // max(len(leaves), 1)) for leaves in own])
 
-        return Algorithm(init, step, score, functools.partial(read, "params"), checked)
+        def hold(is_held: Array, old: list[Any], new: list[Any]) -> list[Any]:
+            return [
+                [
+                    after
+                    if same
+                    else jax.tree.map(functools.partial(_where, is_held[i]), before, after)
+                    for before, after, same in zip(old[i], new[i], self._parts[i].same, strict=True)
+                ]
+                for i in indices
+            ]
 
-    def _step(self, index: int, status: Status, **given: Any) -> Groups:
+        return Algorithm(init, step, score, functools.partial(read, "params"), checked, hold)
+
+    def _step(self, index: int, status: Status, outputs: Sequence[str], **given: Any) -> Groups:
         step, early = self._parts[index].graphs.step, {}
         # A run that dies of its loss must not go on into the update's loops and callbacks.
         if (
@@ -151,7 +213,7 @@ class Tile:
             early = self._call(index, "step", ["loss"], status, **given)
             is_sound = _algorithm.is_sound(early["loss"][0])
             status = status._replace(diverged=jnp.where(is_sound, status.diverged, 0))
-        return self._call(index, "step", STEP_OUTPUTS, status, effects=True, **given) | early
+        return self._call(index, "step", outputs, status, effects=True, **given) | early
 
     def _call(
         self,
@@ -164,12 +226,16 @@ class Tile:
     ) -> Groups:
         """Some outputs of one part's graph."""
         part = self._parts[index]
-        graph = getattr(part.graphs, role).only(*outputs, effects=effects)
+        whole: Any = part.watch if role == "watch" else getattr(part.graphs, role)
+        graph = whole.only(*outputs, effects=effects)
         passes_on = not (graph.ops or graph.literals or graph.inputs.keys() - {"state"})
         if passes_on and in_common(graph, part.same).isdisjoint(sum(graph.outputs.values(), ())):
             return graph(**given)  # some leaves of the state, which need no batching
         given |= self._rows[index]._asdict()
-        given["constants"] = getattr(self._constants.parts[index], role)
+        own = self._constants
+        given["constants"] = (
+            own.watch[index] if role == "watch" else getattr(own.parts[index], role)
+        )
         function, inputs = self._batched(graph, part.same)
         alive = status.alive[index] if hazards(graph) else None
         return _on_the_living(graph, function, inputs, alive, given)
@@ -257,7 +323,7 @@ def _on_the_living(graph: Graph, function: Any, inputs: Any, alive: Array, given
 
     def borrow(x: jax.Array) -> jax.Array:
         lender = x.reshape(alive.size, *x.shape[alive.ndim :])[alive.argmax()]
-        return jnp.where(lax.broadcast_in_dim(alive, x.shape, range(alive.ndim)), x, lender)
+        return _where(alive, x, lender)
 
     def sound(varies: Varies, tree: Any) -> Any:
         return jax.tree.map(borrow, tree) if varies is Varies.BY_RUN and alive.size > 1 else tree
@@ -267,6 +333,10 @@ def _on_the_living(graph: Graph, function: Any, inputs: Any, alive: Array, given
     return lax.cond(
         alive.any(), lambda: function(given), lambda: jax.tree.map(jnp.zeros_like, likes)
     )
+
+
+def _where(of_runs: Array, x: Array, otherwise: Array) -> Array:
+    return jnp.where(lax.broadcast_in_dim(of_runs, x.shape, range(of_runs.ndim)), x, otherwise)
 
 
 def _slice(tree: Any, index: int) -> Any:

@@ -1,7 +1,9 @@
 """Tracing a function of pytrees into a Graph of plain arrays."""
 
 import contextlib
+import hashlib
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ from jaxrace.problems import Problem
 # Small tables of integers are mostly indices, which lanes need to know.
 _LARGEST_INLINED_TABLE = 256
 _EFFORT = 0.05  # about a millisecond, where tracing again costs ten or more
+
+_snapshots: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDictionary()
 
 
 class Afresh:
@@ -95,5 +99,12 @@ def trace(
 
 
 def _snapshot(array: Any) -> Any:
-    """The user may edit a NumPy array while a Result still needs it."""
-    return array if isinstance(array, jax.Array) else np.array(array)
+    """The user may edit a NumPy array while a Result still needs it. Equal ones share a copy."""
+    if isinstance(array, jax.Array):
+        return array
+    given = np.asarray(array, order="C")
+    contents = given.reshape(-1).view(np.uint8)
+    key = given.shape, given.dtype, hashlib.sha256(contents.data).digest()
+    if (held := _snapshots.get(key)) is None:
+        held = _snapshots[key] = given.copy()
+    return held

@@ -8,11 +8,13 @@ import xarray as xr
 
 from jaxrace._fingerprint import fingerprint
 from jaxrace._result.schema import (
+    aim_of,
     curve_names,
     default_metric,
     default_metrics,
     entry_configs,
     is_from_first_release,
+    watched_names,
 )
 from jaxrace._sweep import Sweep, Values
 from jaxrace._values import identities, is_opaque, listing
@@ -100,8 +102,8 @@ def entry_difference(
 ) -> str | None:
     """Why two entries of one name cannot be taken for one factory's, if they cannot."""
     first, second = entries
-    if set(first.sweep.names) != set(second.sweep.names):
-        listed = [listing(entry.sweep.names) or "none" for entry in entries]
+    if set(first.sweep.names) != set(second.sweep.names) or first.sweep.given != second.sweep.given:
+        listed = [listing([*entry.sweep.names, *entry.sweep.given]) or "none" for entry in entries]
         return (
             f"{name!r} has different arguments: {listed[0]} in one and {listed[1]} in the other. "
             "Give both sweeps the same arguments, or the entries different names"
@@ -166,13 +168,15 @@ def _facts(data: xr.Dataset) -> dict[str, str]:
     metrics = sorted(
         f"{name} ({data[name].attrs['better']} is better)" if name != "loss" else "loss"
         for name in curve_names(data)
+        if name not in watched_names(data)
     )
     return {
         "the number of problems": str(data.sizes.get("problem", "a single one")),
         "problem": repr(data.attrs.get("problem")),
         "steps": str(data["step"].values[-1]),
         "dtype": str(data.attrs.get("dtype", data[default_metric(data)].dtype)),
-        "target": str(data.attrs.get("target")),
+        "target": aim_of(data.attrs),
+        "stop": str(bool(data.attrs.get("stop"))),
         "metrics": f"[{', '.join(metrics)}]",
         "the metrics that rank": listing(dict.fromkeys(default_metrics(data))),
     }

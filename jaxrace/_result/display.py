@@ -66,7 +66,7 @@ def remarks(data: xr.Dataset) -> list[str]:
             f"{scored:,} of the {whole:,} {SETS[prefix]} examples"
             for prefix, (scored, whole) in sets.items()
             # Where a validation set ranks, the training loss is only for looking at.
-            if scored < whole and (prefix or "val_" not in sets)
+            if whole and scored < whole and (prefix or "val_" not in sets)
         ]
         if samples:
             said.append(f"Scores rest on a sample: {' and '.join(samples)}.")
@@ -111,6 +111,7 @@ def _readable(board: pd.DataFrame) -> pd.DataFrame:
         "diverged": lambda share: "<1%" if 0 < share < 0.01 else f"{share:.0%}",
         "trials" if is_study else "configurations": "{:,.0f}".format,
         **dict.fromkeys(TO_TARGET, lambda n: "never" if n == math.inf else _count(n)),
+        "step_budget": _count,
         "gradient_evaluations": lambda n: "" if n == math.inf else _count(n),
     }
     shown = {name: list(map(formats.get(name, cell), column)) for name, column in board.items()}

@@ -17,12 +17,14 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._result.landscape import Landscape
+from jaxrace._result.names import Cost
 from jaxrace._result.schema import FORMAT_ATTRIBUTE, FORMAT_VERSION, storable_attrs
 
 PathLike = str | os.PathLike[str]
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _LANDSCAPES = "jaxrace_landscapes"
+_COSTS = "jaxrace_costs"
 _STUDY = "jaxrace_study"
 _LANDSCAPE_DIMS = {"x": "x", "y": "y", "loss": ("y", "x"), "minima": ("minimum", "coordinate")}
 # HDF5 handles strings one at a time, so longer text variables are stored as codes into a list.
@@ -32,6 +34,8 @@ _MOST_STRINGS = 10_000
 _MARK = b"\njaxrace result crc32 "
 _CHECKSUM_BYTES = 8
 _CHUNK_BYTES = 1 << 20
+
+Costs = Mapping[tuple[int, int], Cost]  # by the positions of a problem and a configuration
 
 
 class Contents(NamedTuple):
@@ -54,6 +58,17 @@ def save(path: PathLike, data: xr.Dataset, landscapes: Mapping[int, Landscape]) 
         }
         groups[_group(problem)] = xr.Dataset(arrays)
     _write(path, groups)
+
+
+def with_costs(data: xr.Dataset, costs: Costs) -> xr.Dataset:
+    """In a file, measured costs are an attribute."""
+    rows = [[*key, *cost] for key, cost in costs.items()]
+    return data.assign_attrs({_COSTS: json.dumps(rows)}) if rows else data
+
+
+def take_costs(data: xr.Dataset) -> Costs:
+    """Undo `with_costs`, in place."""
+    return {(row[0], row[1]): Cost(*row[2:]) for row in json.loads(data.attrs.pop(_COSTS, "[]"))}
 
 
 def read(path: PathLike) -> Contents:

@@ -1,15 +1,24 @@
 """From the names and labels that users type to positions in a Dataset."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from jaxrace._arguments import suggestion
-from jaxrace._result.schema import TO_TARGET, curve_names, has_metric
-from jaxrace._values import listing, to_python
+from jaxrace._result.schema import (
+    TO_TARGET,
+    argument_values,
+    curve_names,
+    has_metric,
+    watched_names,
+)
+from jaxrace._values import counted, is_number, label, listing, to_python
+
+# A label of the `problem` dimension, or swept values such as {"width": 32}.
+ProblemChoice: TypeAlias = str | int | Mapping[str, Any] | None
 
 
 def unknown(kind: str, name: object, options: Iterable[object]) -> ValueError:
@@ -64,6 +73,11 @@ def metric_name(data: xr.Dataset, metric: str, *, curve: bool = False) -> str:
 
 def ranking_metric(data: xr.Dataset, metric: str) -> str:
     """Check the name of a metric that is to tell better runs from worse."""
+    if metric in watched_names(data):
+        raise ValueError(
+            f"{metric!r} is watched, and a watched value never ranks. To rank by it, give it to "
+            "the problem in metrics=."
+        )
     if data[metric_name(data, metric)].attrs["better"] == "unknown":
         raise no_direction(metric, is_own_step="default_metrics" in data.attrs)
     return metric
@@ -88,12 +102,20 @@ def position(data: xr.Dataset, dim: str, label: Any) -> int:
     return int(found[0])
 
 
-def problem_position(data: xr.Dataset, problem: str | int | None) -> int:
+def problem_position(data: xr.Dataset, problem: ProblemChoice) -> int:
     """The position of a problem, which may be left out if there is only one."""
     if "problem" not in data.dims:
         if problem is not None:
             raise ValueError("This race had a single problem, so leave `problem=` out.")
         return 0
+    if isinstance(problem, Mapping):
+        first, *others = problems_with(data, problem)
+        if others:
+            raise ValueError(
+                f"problem={dict(problem)} fits {counted(1 + len(others), 'problem')}. Give values "
+                f"for more of {listing(problem_arguments(data))}."
+            )
+        return int(first)
     if problem is not None:
         return position(data, "problem", problem)
     if data.sizes["problem"] > 1:
@@ -104,6 +126,39 @@ def problem_position(data: xr.Dataset, problem: str | int | None) -> int:
     return 0
 
 
+def problem_arguments(data: xr.Dataset) -> list[str]:
+    """The coordinates that tell problems apart: their swept arguments, and `problem_name`."""
+    coords = data.coords.variables.items()
+    return [str(k) for k, x in coords if x.dims[:1] == ("problem",) and k != "problem"]
+
+
+def problems_with(data: xr.Dataset, wanted: Mapping[str, Any]) -> np.ndarray:
+    """The positions of the problems that have these swept values. There is at least one."""
+    positions = np.arange(data.sizes["problem"])
+    for argument, value in wanted.items():
+        if argument not in problem_arguments(data):
+            raise unknown("swept argument of a problem", argument, problem_arguments(data))
+        values = argument_values(data, argument, positions)
+        if data[argument].ndim > 1 and np.shape(value) == data[argument].shape[1:]:
+            rows = np.isclose(data[argument].values[positions], value, rtol=1e-6, atol=0)
+            positions = positions[rows.reshape(len(rows), -1).all(axis=1)]
+        else:
+            positions = positions[are_equal(values, value)]
+        if not len(positions):
+            raise ValueError(
+                f"No problem has {argument}={value!r}. Its values are {listing(pd.unique(values))}."
+            )
+    return positions
+
+
+def are_equal(values: np.ndarray, value: Any) -> np.ndarray:
+    """Which of an argument's values, as a result holds them, stand for one that a user typed."""
+    if is_number(value := to_python(value)):
+        # Loose enough for a value that has been through float32.
+        return np.isclose(pd.to_numeric(values, errors="coerce"), value, rtol=1e-6, atol=0)
+    return values == label(value)
+
+
 def problem_sweeps(data: xr.Dataset) -> dict[str, np.ndarray]:
     """The positions of the problems under each name. Those of a race with no dict are under ""."""
     if "problem" not in data.dims or data["problem"].dtype.kind == "i":
@@ -111,7 +166,7 @@ def problem_sweeps(data: xr.Dataset) -> dict[str, np.ndarray]:
     return _groups(data.coords.get("problem_name", data["problem"]).values)
 
 
-def one_problem(data: xr.Dataset, problem: str | int | None) -> xr.Dataset:
+def one_problem(data: xr.Dataset, problem: ProblemChoice) -> xr.Dataset:
     """The part of a result that belongs to one problem, without the metrics that it lacks."""
     index = problem_position(data, problem)
     if "problem" not in data.dims:

@@ -5,7 +5,9 @@ import itertools
 import json
 import math
 import warnings
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,7 @@ import xarray as xr
 from jaxrace._result import comparable, lookup, schema
 from jaxrace._result.comparable import Entry
 from jaxrace._result.landscape import Frame, Landscape
-from jaxrace._result.names import check_names
+from jaxrace._result.names import Cost, check_names
 from jaxrace._result.result import Result, Source
 from jaxrace._sweep import Sweep, Values
 from jaxrace._values import (
@@ -31,7 +33,13 @@ from jaxrace._values import (
 
 _KEPT = {"params", "final_params"}
 # A result stores these only if it has something to say.
-_OPTIONAL = "overflowed", "gradient_evaluations", "evaluations_to_target"
+_OPTIONAL = (
+    "overflowed",
+    "step_budget",
+    "gradient_evaluations",
+    "evaluations_to_target",
+    "evaluations_so_far",
+)
 
 
 class _Placement(NamedTuple):
@@ -84,6 +92,8 @@ def merge(*results: Result | Iterable[Result]) -> Result:
         name: _join([_variable(data, name, steps) for data in datasets], placements, owners.shape)
         for name in _common_variables(datasets)
     }
+    if "step_budget" in variables and np.ptp(variables["step_budget"].values, axis=-1).any():
+        raise ValueError("The results cannot be merged: a configuration has other steps in each.")
     problems = {k: v for k, v in datasets[0].coords.variables.items() if "problem" in v.dims}
     attrs = (
         _attrs(datasets, variables)
@@ -93,11 +103,17 @@ def merge(*results: Result | Iterable[Result]) -> Result:
     data = xr.Dataset(variables, {**problems, **coords}, schema.storable_attrs(attrs))
 
     sources = [part._source for part in parts]
+    costs = {
+        (problem, int(placement.configs[config])): cost
+        for part, placement in zip(parts, placements, strict=True)
+        for (problem, config), cost in part._costs.items()
+    }
     if any(sources):
-        return Result(data, entries=entries, source=_Sources(sources, placements, owners))
+        source = _Sources(sources, placements, owners)
+        return Result(data, entries=entries, source=source, costs=costs)
     stored = [(k, v) for part in parts for k, v in part._landscapes.items() if v is not None]
     widest = dict(sorted(stored, key=lambda item: np.ptp(item[1].window, 0).prod()))
-    return Result(data, entries=entries, landscapes=widest)
+    return Result(data, entries=entries, landscapes=widest, costs=costs)
 
 
 class _Sources:
@@ -124,12 +140,20 @@ class _Sources:
         )
 
     def unflatten(self, problem: int, config: int, vector: np.ndarray) -> Any:
+        # Where only a loaded result has that entry, any other has parameters of the same form.
+        source, config = self._holder(config) or (self._live, 0)
+        return source.unflatten(problem, config, vector)
+
+    def cost(self, problem: int, config: int) -> Cost | None:
+        holder = self._holder(config)
+        return holder[0].cost(problem, holder[1]) if holder else None
+
+    def _holder(self, config: int) -> tuple[Source, int] | None:
+        """A live race that has a configuration, and its position there."""
         for source, placement in zip(self._sources, self._placements, strict=True):
             if source is not None and config in placement.configs:
-                return source.unflatten(
-                    problem, int(np.argmax(placement.configs == config)), vector
-                )
-        return self._live.unflatten(problem, 0, vector)  # Only a loaded result has that entry.
+                return source, int(np.argmax(placement.configs == config))
+        return None
 
     def landscape(self, problem: int, frame: Frame) -> Landscape | None:
         return self._live.landscape(problem, frame)
@@ -245,6 +269,9 @@ def _shown(value: Any) -> str:
 def _common_variables(datasets: Sequence[xr.Dataset]) -> list[str]:
     names = dict.fromkeys(str(name) for data in datasets for name in data.data_vars)
     common = [name for name in names if name in _OPTIONAL or all(name in d for d in datasets)]
+    for name in filter(common.__contains__, schema.watched_names(datasets[0])):
+        if len({data[name].isel(config=0, seed=0, step=0).shape for data in datasets}) > 1:
+            raise ValueError(f"The results cannot be merged: {name!r} has other shapes in each.")
     all_kept = all(_KEPT & data.data_vars.keys() for data in datasets)
     return [*common, "final_params"] if all_kept and _KEPT.isdisjoint(common) else common
 
@@ -261,12 +288,18 @@ def _variable(data: xr.Dataset, name: str, steps: np.ndarray) -> xr.Variable:
     diverged_at = data.variables["diverged_at"]
     if name == "overflowed":
         return xr.zeros_like(diverged_at, bool)
-    one_a_step = xr.Variable(diverged_at.dims, np.where(diverged_at < 0, steps[-1], np.inf))
+    if name == "step_budget":
+        return xr.full_like(diverged_at, steps[-1])
+    taken = diverged_at.copy(data=schema.steps_taken(data).reshape(diverged_at.shape))
+    one_a_step = taken.where(diverged_at < 0, np.inf)
+    is_plain = data.variables.get("gradient_evaluations", one_a_step) == one_a_step
+    if name == "evaluations_so_far":
+        so_far: Any = np.minimum(taken, xr.Variable("step", steps))
+        return so_far.astype(np.float32).where(is_plain)
     if name == "gradient_evaluations":
         return one_a_step
     # Format 1 did not count a line search's work up to the target.
     arrivals = data.variables["steps_to_target"]
-    is_plain = data.variables.get("gradient_evaluations", one_a_step) == one_a_step
     return arrivals.where(is_plain | np.isinf(arrivals))
 
 
@@ -291,13 +324,16 @@ def _attrs(datasets: Sequence[xr.Dataset], variables: Mapping[str, xr.Variable])
         given = [str(data.attrs.get(name, "unknown")).split("+") for data in datasets]
         attrs[name] = "+".join(dict.fromkeys(itertools.chain(*given)))
     attrs["deterministic"] = all(data.attrs.get("deterministic") for data in datasets)
+    given = [json.loads(data.attrs["given"]) for data in datasets if "given" in data.attrs]
+    given = [own * (max(map(len, given)) // len(own)) for own in given]
+    attrs["given"] = [dict(ChainMap(*each)) for each in zip(*given, strict=True)] or None
     attrs["keep"] = schema.keep_of(variables)
     if attrs["keep"] == "none":
         attrs["leaves"] = None
     for name in ("problem_digest", "problem_fingerprint"):
         if not all(name in data.attrs for data in datasets):
             attrs[name] = None
-    for name in ("examples", "half_precision"):  # Format 1 lacks them.
+    for name in ("examples", "examples_a_step", "half_precision"):  # Format 1 lacks them.
         attrs[name] = next((data.attrs[name] for data in datasets if name in data.attrs), None)
     return attrs
 
@@ -345,7 +381,9 @@ def _unite(parts: Sequence[Entry]) -> tuple[Sweep, list[np.ndarray]]:
     for group, rows in zip(groups, positions, strict=True):
         firsts = np.unique(rows, return_index=True)[1]
         axes.append({name: _take(values[name], codes[name][firsts]) for name in group})
-    return Sweep(parts[0].sweep.factory, tuple(axes), constants), np.split(places, ends[:-1])
+    return replace(parts[0].sweep, axes=tuple(axes), constants=constants), np.split(
+        places, ends[:-1]
+    )
 
 
 def _distinct_values(parts: Sequence[Entry], name: str) -> tuple[Values, np.ndarray]:

@@ -23,19 +23,29 @@ class Output(NamedTuple):
     better: str | None = None  # "lower", "higher" or "unknown" for a score; else None
 
 
+class Cost(NamedTuple):
+    """Of one step of one run. A timing is no part of a result's Dataset."""
+
+    flops: float
+    seconds: float
+
+
 DIVERGED = Output("diverged_at", (), np.dtype(np.int32))
 OVERFLOWED = Output("overflowed", (), np.dtype(bool))
 REACHED = Output("steps_to_target", (), np.dtype(float), better="lower")
 EVALUATIONS = Output("gradient_evaluations", (), np.dtype(float))
 EVALUATIONS_TO_TARGET = Output("evaluations_to_target", (), np.dtype(float), better="lower")
+BUDGET = Output("step_budget", (), np.dtype(np.int32))
 UNFINISHED = Output("unfinished", (), np.dtype(bool))
 STATE_FORM = Output("state_form", (), np.dtype(np.int16))
 # A race gives these their shapes, and the parameters their dtype.
+EVALUATIONS_SO_FAR = Output("evaluations_so_far", (), np.dtype(np.float32), ("step",))
 PATH = Output("params", (), np.dtype(np.float32), ("step", "coordinate"))
 FINAL = Output("final_params", (), np.dtype(np.float32), ("coordinate",))
 STATE = Output("state", (), np.dtype(np.uint8), ("state_byte",))
 
-_FACTS = DIVERGED, OVERFLOWED, REACHED, EVALUATIONS, EVALUATIONS_TO_TARGET, UNFINISHED
+_COUNTS = EVALUATIONS, EVALUATIONS_TO_TARGET, EVALUATIONS_SO_FAR
+_FACTS = DIVERGED, OVERFLOWED, REACHED, BUDGET, UNFINISHED, *_COUNTS
 _RESERVED = {
     **dict.fromkeys(
         ["problem", "config", "seed", "step", "coordinate", "sample", "state_byte"],
@@ -62,7 +72,10 @@ def value_dims(argument: str, ndim: int) -> tuple[str, ...]:
 
 
 def check_names(
-    entries: Mapping[str, Sweep], problems: Mapping[str, Sweep] | None, metrics: Iterable[str]
+    entries: Mapping[str, Sweep],
+    problems: Mapping[str, Sweep] | None,
+    metrics: Iterable[str],
+    watched: Iterable[str] = (),
 ) -> None:
     """Raise ValueError if a result could not hold these names side by side."""
     for entry in entries:
@@ -96,6 +109,7 @@ def check_names(
             for name in sweep.names
         }
     )
+    claim({name: (f"the watched value {name!r}", "Rename it in watch.") for name in watched})
     for name, fix in fixes.items():
         if (derived := _DERIVED.fullmatch(name)) and derived[1] in fixes:
             raise ValueError(

@@ -21,7 +21,7 @@ from jaxrace._result.schema import (
     recorded,
     unfinished,
 )
-from jaxrace._values import counted, is_number, label, listing, to_python
+from jaxrace._values import counted, listing, to_python
 
 # A loss that rises by this many times the problem's own scale is diverging, only slowly.
 _BLOW_UP = 10.0
@@ -382,12 +382,7 @@ def matching(
         value, narrowed = to_python(value), {}
         for entry, positions in groups.items():
             values = pd.Series(schema.argument_values(data, argument, positions))
-            if is_number(value):
-                # Loose enough for a value that has been through float32.
-                numbers = pd.to_numeric(values, errors="coerce")
-                matches = np.isclose(numbers, value, rtol=1e-6, atol=0)
-            else:
-                matches = (values == label(value)).to_numpy()
+            matches = lookup.are_equal(values.to_numpy(), value)
             has_argument = (values.notna() & (values != "")).any()
             narrowed[entry] = positions[matches] if has_argument else positions
             if not len(narrowed[entry]):

@@ -4,6 +4,7 @@ import functools
 import json
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -14,11 +15,13 @@ from jaxrace import stats
 from jaxrace._result import files, lookup, reshape, schema
 from jaxrace._result.display import Summarised, Summary, remarks
 from jaxrace._result.landscape import Frame, Landscape
+from jaxrace._result.lookup import ProblemChoice
+from jaxrace._result.names import Cost
 from jaxrace._result.ranking import best_position, finished, matching, select
 from jaxrace._result.reshape import unflatten
 from jaxrace._result.schema import recorded, unfinished
 from jaxrace._sweep import Sweep
-from jaxrace._values import counted, listing, snapshot
+from jaxrace._values import counted, decode, listing, snapshot
 from jaxrace.plot import _window
 
 if TYPE_CHECKING:
@@ -38,6 +41,9 @@ class Source(Protocol):
     def unflatten(self, problem: int, config: int, vector: np.ndarray) -> Any:
         """Kept coordinates as the user's pytree."""
 
+    def cost(self, problem: int, config: int) -> Cost | None:
+        """Count and time one step, if that can still be done. This compiles."""
+
     def landscape(self, problem: int, frame: Frame) -> Landscape | None:
         """The loss of a two-dimensional function problem, else None. This compiles."""
 
@@ -48,8 +54,9 @@ class Result(Summarised):
     Attributes:
         data: One flat `xarray.Dataset` with dimensions `([problem,] config, seed, step)`.
 
-    Wherever a method takes `problem`, it is a label of that dimension, and is needed only if the
-    race had several problems. Nothing is ever chosen across problems.
+    Wherever a method takes `problem`, it is a label of that dimension or swept values such as
+    `{"width": 32}`, and is needed only if the race had several problems.
+    Nothing is ever chosen across problems.
     """
 
     def __init__(
@@ -59,10 +66,12 @@ class Result(Summarised):
         entries: Mapping[str, Sweep] | None = None,
         source: Source | None = None,
         landscapes: Mapping[int, Landscape] | None = None,
+        costs: files.Costs | None = None,
     ) -> None:
+        self._costs = dict(costs or {})
         self.data = reshape.as_of_last_step(data)
         self._entries = {  # Copies, since the user may go on to change their lists and arrays.
-            name: Sweep(sweep.factory, snapshot(sweep.axes), snapshot(sweep.constants))
+            name: replace(sweep, axes=snapshot(sweep.axes), constants=snapshot(sweep.constants))
             for name, sweep in (entries or {}).items()
         }
         self._source = source
@@ -73,10 +82,10 @@ class Result(Summarised):
         """Pictures of the race, such as `plot.curves()`, `plot.paths()` and `plot.heatmap()`."""
         from jaxrace.plot._plots import Plots
 
-        return Plots(self.data, self._landscape)
+        return Plots(self.data, self._landscape, self._cost)
 
     def leaderboard(
-        self, metric: str | None = None, *, problem: str | int | None = None
+        self, metric: str | None = None, *, problem: ProblemChoice = None
     ) -> pd.DataFrame:
         """The entries, best first, each with the configuration that `best` returns.
 
@@ -97,7 +106,7 @@ class Result(Summarised):
         entry: str | None = None,
         metric: str | None = None,
         *,
-        problem: str | int | None = None,
+        problem: ProblemChoice = None,
     ) -> dict[str, Any]:
         """The keyword arguments of an entry's best configuration, so `factory(**best)` works.
 
@@ -108,9 +117,36 @@ class Result(Summarised):
             ValueError: If every configuration diverged, or none reached the target that ranks.
         """
         entry = lookup.entry_name(self.data, entry)
-        position = best_position(lookup.one_problem(self.data, problem), entry, metric)
-        first = schema.entry_configs(self.data, entry).start
-        return self.sweep_of(entry).arguments(self.data["config"].values[position] - first)
+        data, sweep = lookup.one_problem(self.data, problem), self.sweep_of(entry)
+        position, first = (
+            best_position(data, entry, metric),
+            schema.entry_configs(data, entry).start,
+        )
+        known = {name: decode(x) for name, x in (schema.by_problem(data, "given")[0] or {}).items()}
+        known["steps"] = int(schema.budgets(data)[0, position, 0])
+        given = {argument: known[name] for argument, name in sweep.given.items()}
+        return sweep.arguments(data["config"].values[position] - first) | given
+
+    def costs(self, *, problem: ProblemChoice = None) -> pd.DataFrame:
+        """By entry: the `flops`, and the measured `seconds`, of one step of one run.
+
+        The first call compiles and times each entry's best configuration, alone on the device and
+        without scoring. `save` keeps what has been measured. `flops` is NaN where it depends on
+        the values, as with a line search.
+
+        Args:
+            problem: One problem. Otherwise a race of several is indexed by problem and entry.
+        """
+        if problem is None and self.data.sizes.get("problem", 1) > 1:
+            tables = {x: self.costs(problem=x) for x in self.data.indexes["problem"]}
+            return pd.concat(tables, names=["problem"])
+        data, at = (
+            lookup.one_problem(self.data, problem),
+            lookup.problem_position(self.data, problem),
+        )
+        best = select(data)
+        index = pd.Index(data["entry"].values[best], name="entry")
+        return pd.DataFrame([self._cost(at, position) for position in best], index)
 
     def grid(self, entry: str | None = None) -> xr.Dataset:
         """One entry's runs with a dimension for each swept argument, ready for `.sel`.
@@ -125,7 +161,7 @@ class Result(Summarised):
         metric: str | None = None,
         *,
         by: str | None = None,
-        problem: str | int | None = None,
+        problem: ProblemChoice = None,
     ) -> pd.DataFrame:
         """A row for each step and a column for each entry: the interquartile mean over seeds.
 
@@ -146,7 +182,7 @@ class Result(Summarised):
         entry: str | None = None,
         *,
         seed: int | None = None,
-        problem: str | int | None = None,
+        problem: ProblemChoice = None,
         config: int | Mapping[str, Any] | None = None,
     ) -> Any:
         """The parameters at the end of one run, as the problem's pytree.
@@ -196,7 +232,7 @@ class Result(Summarised):
 
     def save(self, path: files.PathLike) -> None:
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
-        files.save(path, self.data, self._landscapes_to_keep())
+        files.save(path, files.with_costs(self.data, self._costs), self._landscapes_to_keep())
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle or a deep copy holds what a file would: no user's code, and no device memory."""
@@ -228,6 +264,17 @@ class Result(Summarised):
             said.insert(0, _how_far(self.data))
         board = None if ranked is None else stats.leaderboard(ranked)
         return Summary(_headline(self.data), board, said, width=None)
+
+    def _cost(self, problem: int, config: int) -> Cost:
+        if (problem, config) not in self._costs:
+            cost = None if self._source is None else self._source.cost(problem, config)
+            if cost is None:
+                raise ValueError(
+                    "This result has no code to time, and that configuration was not timed before "
+                    "it was saved. Call result.costs() before result.save()."
+                )
+            self._costs[problem, config] = cost
+        return self._costs[problem, config]
 
     def _landscape(self, problem: int, window: np.ndarray | None = None) -> Landscape | None:
         """The loss over `window`, if it can still be sampled; else over the usual one."""
@@ -269,7 +316,8 @@ def _headline(data: xr.Dataset) -> str:
         counted(len(pd.unique(data["entry"].values)), "entry", "entries"),
         counted(sizes["config"], "configuration"),
         counted(sizes["seed"], "seed"),
-        counted(int(data["step"][-1]), "step"),
+        "up to " * ("step_budget" in data or "stop" in data.attrs)
+        + counted(int(data["step"][-1]), "step"),
     ]
     return f"Race{where}: {', '.join(parts)}"
 

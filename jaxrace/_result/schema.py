@@ -96,14 +96,40 @@ def default_metrics(data: xr.Dataset) -> np.ndarray:
     if "default_metrics" not in data.attrs:
         return np.where(has_metric(data, "val_loss"), "val_loss", "loss")
     names = np.array(json.loads(data.attrs["default_metrics"]))
-    if len(names) == 1:
-        return names.repeat(data.sizes.get("problem", 1))
-    if "problem" not in data.coords:  # A selection dropped the label.
+    if len(names) > 1 and "problem" not in data.coords:  # A selection dropped the label.
         return names[np.argmax([has_metric(data, name) for name in names], axis=0)]
+    return np.array(by_problem(data, "default_metrics"))
+
+
+def by_problem(data: xr.Dataset, attribute: str) -> list[Any]:
+    """For each problem, its item of an attribute that lists one for each, or one for all."""
+    items = json.loads(data.attrs.get(attribute, "[null]"))
+    if len(items) == 1:
+        return items * data.sizes.get("problem", 1)
     # The list follows the whole race, of which this may be a selection.
     shapes = {name: each["shape"] for name, each in json.loads(data.attrs["problems"]).items()}
-    by_label = dict(zip(problem_labels(shapes), names, strict=True))
-    return np.array([by_label[label] for label in np.atleast_1d(data["problem"].values)])
+    by_label = dict(zip(problem_labels(shapes), items, strict=True))
+    return [by_label[label] for label in np.atleast_1d(data["problem"].values)]
+
+
+def budgets(data: xr.Dataset) -> np.ndarray:
+    """The steps that each (problem, config, seed) run was allowed."""
+    last, shape = int(data["step"].values.max()), per_run(data, "diverged_at").shape
+    if "step_budget" not in data:
+        return np.broadcast_to(last, shape)
+    own = per_run(data, "step_budget")  # 0 in a checkpoint, for runs that have not begun
+    return np.where(own > 0, np.minimum(own, last), last)
+
+
+def steps_taken(data: xr.Dataset) -> np.ndarray:
+    """Those, or fewer where a run stopped at its target."""
+    if not (data.attrs.get("stop") and "steps_to_target" in data):
+        return budgets(data)
+    return np.fmin(budgets(data), per_run(data, "steps_to_target")).astype(np.int64)
+
+
+def watched_names(data: xr.Dataset) -> list[str]:
+    return [name for name in json.loads(data.attrs.get("watched", "[]")) if name in data]
 
 
 def default_metric(data: xr.Dataset) -> str:
@@ -127,6 +153,12 @@ def problem_labels(shapes: Mapping[str, Sequence[int]]) -> list[str | int]:
         for name, shape in shapes.items()
         for member in range(math.prod(shape))
     ]
+
+
+def aim_of(attrs: Mapping[Any, Any]) -> str:
+    """The target of a race with these attributes, about as it was written."""
+    metric, value = attrs.get("target_metric"), attrs.get("target")
+    return f"({metric!r}, {value})" if metric else str(value)
 
 
 def keep_of(variables: Container[object]) -> str:
@@ -204,6 +236,7 @@ def flatten(
             "shape": sweep.shape,
             "axes": [describe_axis(name, axis) for axis in sweep.axes],
             "constants": {key: encode(item) for key, item in sweep.constants.items()},
+            **({"given": dict(sweep.given)} if sweep.given else {}),
         }
         for name, sweep in sweeps.items()
     }
@@ -252,6 +285,7 @@ def stored_sweep(data: xr.Dataset, entry: str) -> Sweep:
             for axis, size, along in zip(description["axes"], shape, along_axes, strict=True)
         ),
         {key: decode(item) for key, item in description["constants"].items()},
+        description.get("given", {}),
     )
 
 
@@ -280,6 +314,7 @@ def swept_values(data: xr.Dataset, positions: Any) -> dict[str, np.ndarray]:
 def _row_label(row: np.ndarray) -> str:
     if np.isnan(row).all():
         return ""
+    row = row.ravel() if row.size > 6 else row  # A matrix would take several lines.
     return np.array2string(row, threshold=6, separator=", ", formatter={"all": "{:.4g}".format})
 
 

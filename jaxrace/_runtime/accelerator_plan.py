@@ -143,7 +143,8 @@ class AcceleratorPlanner(Planner):
             return cut(*limits, coarse=False)
         state = block.runs * sum(each.group.state_bytes for each in members)
         masking, wait = (x / max(seconds, 1e-9) for x in (state / _BYTES_A_SECOND, _WAIT_SECONDS))
-        return in_strides(*limits, coarse=is_light, masking=masking, wait=wait)
+        is_watched = any(each.group.watching for each in members)
+        return in_strides(*limits, coarse=is_light, masking=masking, wait=wait, masks=is_watched)
 
     def _program(self, members: Members, block: Shape, time: Timeline) -> Program:
         unroll, steps = 1, time.stride.steps if time.stride else 0

@@ -14,6 +14,7 @@ from jaxrace._compiler.program import Draws, Records, Slice, of_part
 from jaxrace._result.names import (
     DIVERGED,
     EVALUATIONS,
+    EVALUATIONS_SO_FAR,
     EVALUATIONS_TO_TARGET,
     FINAL,
     OVERFLOWED,
@@ -59,8 +60,8 @@ class Block:
 
     @property
     def is_over(self) -> bool:
-        """Whether every run has diverged."""
-        return not (np.asarray(self._run.status.diverged) == NEVER).any()
+        """Whether every run has diverged or stopped."""
+        return not self._program.rules.going(jax.device_get(self._run.status)).any()
 
     def begin(self, step: int, earlier: saved.Earlier | None) -> None:
         """Start the runs, or take them up at a later step."""
@@ -99,19 +100,32 @@ class Block:
             found.append([np.broadcast_to(x, like.shape) for x, like in pairs])
         return found
 
-    def close(self, arrays: Arrays, unrecorded: slice) -> None:
-        """Store what is known only at the end, fill the skipped records, and let the runs go."""
+    def close(self, arrays: Arrays, drawn: Draws, step: int, recorded: int) -> None:
+        """Store what is known only at the end, fill the skipped records, and let the runs go.
+
+        Args:
+            step, recorded: How far it came, and how many records it stored.
+        """
+        rules = self._program.rules
+        if rules.stops and rules.aims_every_step and recorded < len(self._record):
+            last = slice(recorded, recorded := recorded + 1)  # for those that stopped since
+            self.advance(drawn, self.executables.timeline.standing(step), last)(arrays)
         status = jax.tree.map(np.asarray, self._run.status)
         ends = status.diverged_if_last
+        taken = np.minimum(
+            status.reached if rules.stops else NEVER, np.full_like(ends, self._record[-1])
+        )
+        for i in range(len(self.places)):
+            self._fill(arrays, i, slice(recorded, None), ends[i])
+            self._hold(arrays, i, taken[i], ends[i] == NEVER)
         overflows = self._overflows(arrays, ends == NEVER)
         for i, (place, group) in enumerate(
             zip(self.places, self.executables.bundle.groups, strict=True)
         ):
-            self._fill(arrays, i, unrecorded, ends[i])
             own = of_part(status, i)
             if not group.rules.counts_evaluations:  # It may not have been counted from the start.
                 own = own._replace(evaluations=None, evaluations_to_target=None)
-            for output, values in self._endings(own, ends[i], overflows[i], arrays):
+            for output, values in self._endings(own, taken[i], ends[i], overflows[i], arrays):
                 place.write(arrays[output.name], values)
         if FINAL.name in arrays:
             for place, leaves, diverged in zip(self.places, self.params(), ends, strict=True):
@@ -126,10 +140,19 @@ class Block:
     ) -> None:
         count = at.stop - at.start
         kept = slice(count) if recorded[:count].all() else np.flatnonzero(recorded)
-        scores, path = jax.tree.map(lambda x: x[:, :, :, kept], jax.device_get(records))
+        scores, path, counts, watched = jax.tree.map(
+            lambda x: x[:, :, :, kept], jax.device_get(records)
+        )
         for i, place in enumerate(self.places):
             for (name, _), values in zip(self._program.rules.scores, scores, strict=True):
                 place.write(arrays[name], values[i], at)
+            for name, values in zip(self._program.watched, watched, strict=True):
+                # None stands for an array of any shape.
+                spare = tuple(range(values.ndim - 1, arrays[name].ndim - 1))
+                place.write(arrays[name], np.expand_dims(values[i], spare), at)
+            if counts:
+                known = np.where(counts[0][i] == UNKNOWN, np.nan, counts[0][i])
+                place.write(arrays[EVALUATIONS_SO_FAR.name], known, at)
             if path:
                 alive = self._record[at] < diverged[i, ..., None]
                 _write_params(place, arrays[PATH.name], of_part(path, i), alive, at)
@@ -152,7 +175,8 @@ class Block:
 
     def _fill(self, arrays: Arrays, index: int, unrecorded: slice, diverged: np.ndarray) -> None:
         rules, place = self._program.rules, self.places[index]
-        fills = {name: worst(better) for name, better in rules.scores} | {PATH.name: np.nan}
+        fills = {name: worst(better) for name, better in rules.scores}
+        fills |= dict.fromkeys([PATH.name, EVALUATIONS_SO_FAR.name, *self._program.watched], np.nan)
         for name, array in arrays.items():
             if name in fills:
                 place.write(array, fills[name], unrecorded)
@@ -169,8 +193,46 @@ class Block:
                     arrays[name], fills[name], slice(at, None)
                 )
 
+    def _hold(self, arrays: Arrays, index: int, taken: np.ndarray, alive: np.ndarray) -> None:
+        """Runs that end before the race does keep their last values."""
+        place, watched = self.places[index], self._program.watched
+        taken, alive = place.trim(taken), place.trim(alive & self._real()[index])
+        every = np.arange(arrays[self._program.rules.scores[0][0]].shape[3])
+        if (
+            EVALUATIONS_SO_FAR.name in arrays
+            and not self.executables.bundle.groups[index].rules.counts_evaluations
+        ):
+            steps = self._record.take(every, mode="clip")
+            place.write(arrays[EVALUATIONS_SO_FAR.name], np.minimum(steps, taken[..., None]))
+        if not (alive & (self._record.searchsorted(taken) < every[-1])).any():
+            return
+        for name in [
+            *dict(self._program.rules.scores),
+            *watched,
+            PATH.name,
+            EVALUATIONS_SO_FAR.name,
+        ]:
+            if name in arrays:
+                # A run that stops between record points is scored at the next, but not watched.
+                last = (
+                    self._record.searchsorted(taken, "right") - 1
+                    if name in watched
+                    else self._record.searchsorted(taken)
+                )
+                values = place.read(arrays[name])
+                source = np.minimum(every, last[..., None])
+                source = np.expand_dims(source, tuple(range(3, values.ndim)))
+                place._replace(wanted=alive).write(
+                    arrays[name], np.take_along_axis(values, source, 2)
+                )
+
     def _endings(
-        self, status: Status, diverged: np.ndarray, overflowed: np.ndarray, arrays: Arrays
+        self,
+        status: Status,
+        taken: np.ndarray,
+        diverged: np.ndarray,
+        overflowed: np.ndarray,
+        arrays: Arrays,
     ) -> Iterator[tuple[Any, np.ndarray]]:
         def evaluations(steps: np.ndarray, counted: np.ndarray | None) -> np.ndarray:
             if counted is None:
@@ -186,7 +248,7 @@ class Block:
             yield REACHED, (reached := np.where(status.reached < diverged, status.reached, np.inf))
         if EVALUATIONS.name in arrays:
             # A diverged run goes on for as long as its neighbours do, so its count means nothing.
-            steps = np.where(diverged == NEVER, self._record[-1], np.inf)
+            steps = np.where(diverged == NEVER, taken, np.inf)
             yield EVALUATIONS, evaluations(steps, status.evaluations)
         if EVALUATIONS_TO_TARGET.name in arrays:
             yield EVALUATIONS_TO_TARGET, evaluations(reached, status.evaluations_to_target)

@@ -40,7 +40,7 @@ class Checkpoint:
     def __init__(self, folder: Folder, execution: Execution, arrays: Arrays) -> None:
         self._folder, self._execution, self._arrays = folder, execution, arrays
         self._shape = next(iter(arrays.values())).shape[:3]
-        self._end = int(execution.jobs[0].timeline.record[-1])
+        self._end = int(max(job.timeline.record[-1] for job in execution.jobs))
         self._seconds = steering.get().store_seconds
         self._clock, self._clocks = _Clock(self._seconds), dict[int, _Clock]()
         self._token = secrets.token_hex(8)
@@ -89,17 +89,21 @@ class Checkpoint:
 
     def _restore(self) -> None:
         execution, starts = self._execution, self._execution.earlier
-        earlier = Earlier(self._shape, 0 if starts is None else int(starts.steps.flat[0]))
+        earlier = Earlier(self._shape, 0 if starts is None else starts.steps)
         earlier.saved += [] if starts is None else starts.saved
         timelines = {id(job.timeline): job.timeline for job in execution.jobs}.values()
-        reached = {}
+        reached, budgets = {}, np.zeros(self._shape[:2], int)
+        for job in execution.jobs:
+            budgets[execution.place(job)[:2]] = job.timeline.record[-1]
         for name, piece in self._folder.pieces(list(self._arrays)):
             if name.startswith(FINISHED):
                 self._is_stored.flat[piece.runs] = True
             else:
                 self._running[name], reached[name] = piece.runs, piece.steps
             # An accelerator's plan may take whole strides only.
-            if all(x.can_start_at(step) for step in np.unique(piece.steps) for x in timelines):
+            ends = np.unique(budgets.flat[piece.runs // self._shape[2]])
+            own = [timeline for timeline in timelines if timeline.record[-1] in ends]
+            if all(x.can_start_at(step) for step in np.unique(piece.steps) for x in own):
                 rows = piece.fill(self._arrays, earlier.steps)
                 if piece.states.size and len(rows):
                     rows = rows[piece.runs[rows].argsort()]

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrace._compiler.compat import Style
 from jaxrace._compiler.program import Program, Shape
+from jaxrace._forms import size_in_bytes
 from jaxrace._runtime.plan import (
     Estimate,
     Job,
@@ -177,6 +178,7 @@ class CpuPlanner(Planner):
         for_balance = 1 if evenly_shared else pieces(8 * workers, seed_blocks)
         # Small jobs finish early, for Ctrl-C and checkpoints, but each job draws for itself.
         drawing = program.needs.noise * 4e-9 + program.needs.batch_size * 2.5e-8
+        drawing += size_in_bytes(program.needs.read) * 1e-9
         drawing *= program.block.seeds * self.request.steps
         worthwhile = max(drawing / _SHARE_FOR_DRAWS, steering.get().call_seconds)
         affordable = int(sum(call.seconds for call in calls) / worthwhile)

@@ -48,7 +48,7 @@ class Executables:
     ALWAYS = "loop", "check", "begin", "draw"  # those that every race needs, slowest first
 
     def __init__(
-        self, bundle: Bundle, timeline: Timeline, target: Any, settings: Settings, placed: Placed
+        self, bundle: Bundle, timeline: Timeline, settings: Settings, placed: Placed
     ) -> None:
         self.bundle, self.timeline, self.settings, self._placed = bundle, timeline, settings, placed
         self.program, self.fallbacks = bundle.program, list[str]()
@@ -59,11 +59,15 @@ class Executables:
             return Roles(*(traced.constants for traced in roles))
 
         shared, score = bundle.groups[0].problems.shared, bundle.program.parts[0].graphs.score
-        dtype = score.types[score.outputs["scores"][0]].dtype
+        dtype, target = (
+            score.types[score.outputs["scores"][0]].dtype,
+            bundle.groups[0].problems.target,
+        )
         self.given = Constants(
             shared and constants(shared),
             [constants(group.traced) for group in bundle.groups],
-            None if target is None else np.asarray(target, dtype),
+            None if target is None else np.asarray(target.value, dtype),
+            [group.watching.traced.constants if group.watching else [] for group in bundle.groups],
         )
 
     @property
@@ -128,7 +132,17 @@ class Executables:
         if not jax.tree.leaves(nothing := self._draws_like):
             return lambda seeds, first: nothing
         spec = self.program.needs, self.timeline.length
-        return cache.compiled(loop.draw, spec, (self._seeds_like, np.int32(0)), self.settings)
+        compiled = cache.compiled(loop.draw, spec, (self._seeds_like, np.int32(0)), self.settings)
+        if (disk := self.bundle.groups[0].problems.disk) is None:
+            return compiled
+
+        def read(seeds: np.ndarray, first: np.int32) -> Draws:
+            with self.settings.applied():
+                drawn = compiled(seeds, first)
+                batches = disk.read(drawn.batch[0], list(self.program.needs.read))
+                return drawn._replace(batch=jax.device_put(batches, self.settings.device))
+
+        return read
 
     @property
     def working_bytes(self) -> int:

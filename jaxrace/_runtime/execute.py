@@ -56,20 +56,21 @@ class _Pace:
         self._steps = int(np.clip(min(affordable, self._steps * _GROWTH), 1, self._most))
 
 
-class _Copier:
-    """Stores one slice's records while the accelerator works on the next."""
+class _Helper:
+    """Does one thing at a time, such as copying or reading, while a worker computes."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(1, "jaxrace-copy")
-        self._pending: Future[None] | None = None
+        self._pool = ThreadPoolExecutor(1, "jaxrace-helper")
+        self._pending: Future[Any] | None = None
 
-    def start(self, store: Callable[[Arrays], None], arrays: Arrays) -> None:
+    def start(self, function: Callable[..., Any], *arguments: Any) -> None:
         self.wait()
-        self._pending = self._pool.submit(store, arrays)
+        self._pending = self._pool.submit(function, *arguments)
 
-    def wait(self) -> None:
-        if self._pending is not None:
-            self._pending.result()
+    def wait(self) -> Any:
+        """What the last function gave, if it has not been asked for yet."""
+        pending, self._pending = self._pending, None
+        return pending and pending.result()
 
     def close(self) -> None:
         self._pool.shutdown()
@@ -92,11 +93,10 @@ class Execution:
         self,
         jobs: Sequence[Job],
         seeds: np.ndarray,
-        target: float | None,
         settings: Sequence[Settings],
         stride: int = 1,
     ) -> None:
-        self.jobs, self._seeds, self._target = jobs, seeds, target
+        self.jobs, self.seeds = jobs, seeds
         self._settings, self._stride = settings, stride
         self.executables: dict[tuple[Bundle, Settings], Executables] = {}
         self._placed = Placed()
@@ -158,7 +158,7 @@ class Execution:
         """For each block of the job at `index`, or of a `job` that is part of it."""
         job, settings = job or self.jobs[index], self._settings[self.device_of(index)]
         for bundle in {x for x, _ in job.blocks if (x, settings) not in self.executables}:
-            made = Executables(bundle, job.timeline, self._target, settings, self._placed)
+            made = Executables(bundle, job.timeline, settings, self._placed)
             self.executables[bundle, settings] = made
         return [self.executables[bundle, settings] for bundle, _ in job.blocks]
 
@@ -178,7 +178,7 @@ class Execution:
 
     def place(self, job: Job) -> Place:
         """Where all of a job's runs lie in the outputs."""
-        seeds = len(self._seeds)
+        seeds = len(self.seeds)
         return Place.joined([x for block in job.blocks for x in places_of(job, *block, seeds)])
 
     def finished_places(self) -> list[Place]:
@@ -196,12 +196,17 @@ class Execution:
             return ((place.problems == problem) & (place.configs == config))[:, None] & is_seed
 
         index = next(i for i, job in enumerate(self.jobs) if is_it(self.place(job)).any())
-        job, first = self.jobs[index], 0 if earlier is None else int(earlier.steps.flat[0])
+        job, first = (
+            self.jobs[index],
+            0 if earlier is None else int(earlier.steps[problem, config, seed]),
+        )
         (block,) = self._blocks(index, job, is_it)
         with block.executables.settings.applied(), self._blas_limit():
             block.begin(first, earlier)
             for time, at in job.timeline.slices(first, self._pace(job)):
                 block.advance(block.executables.draw(self._keys(job), time.first), time, at)
+                if block.is_over:
+                    break
             ((place, leaves),) = (
                 x for x in zip(block.places, block.params(), strict=True) if np.any(x[0].wanted)
             )
@@ -242,7 +247,7 @@ class Execution:
     def _run_apart(self, index: int, arrays: Arrays) -> None:
         """Find which of a job's runs raise, and finish the others."""
         is_whole = True
-        for single in self.jobs[index].one_run_at_a_time(len(self._seeds)):
+        for single in self.jobs[index].one_run_at_a_time(len(self.seeds)):
             place = self.place(single)
             try:
                 if not self._finish(index, single, arrays, None):
@@ -278,9 +283,19 @@ class Execution:
     ) -> bool:
         executables, keys, pace = running[0].executables, self._keys(job), self._pace(job)
         steps, done = int(job.timeline.record[-1]), list[Block]()
-        with executables.settings.applied(), contextlib.closing(_Copier()) as copier:
+        with (
+            executables.settings.applied(),
+            contextlib.closing(_Helper()) as copier,
+            contextlib.closing(_Helper()) as reader,
+        ):
             for time, at in job.timeline.slices(first, pace):
-                drawn, now, slowest = executables.draw(keys, time.first), int(time.stops[-1]), 0.0
+                drawn, now, slowest = (
+                    reader.wait() or executables.draw(keys, time.first),
+                    int(time.stops[-1]),
+                    0.0,
+                )
+                if executables.program.needs.read and now < steps:
+                    reader.start(executables.draw, keys, np.int32(now))
                 for block in list(running):
                     if self._stopping.is_set():
                         return False
@@ -296,7 +311,7 @@ class Execution:
                         copier.start(store, arrays)
                     if is_last:
                         copier.wait()
-                        block.close(arrays, slice(at.stop, None))
+                        block.close(arrays, drawn, now, at.stop)
                         running.remove(block)
                         done.append(block)
                 if pace and now < steps:
@@ -316,7 +331,7 @@ class Execution:
         for executables, (bundle, row) in zip(
             self.executables_of(index, job), job.blocks, strict=True
         ):
-            places = places_of(job, bundle, row, len(self._seeds))
+            places = places_of(job, bundle, row, len(self.seeds))
             if wanted is not None:
                 places = [place._replace(wanted=wanted(place)) for place in places]
             if wanted is None or any(np.any(place.wanted) for place in places):
@@ -332,7 +347,7 @@ class Execution:
 
     def _keys(self, job: Job) -> np.ndarray:
         wanted = job.first_seed + np.arange(job.blocks[0][0].program.block.seeds)
-        return _random.seed_keys(np.take(self._seeds, wanted, mode="clip"))
+        return _random.seed_keys(np.take(self.seeds, wanted, mode="clip"))
 
     def _blas_limit(self) -> contextlib.AbstractContextManager[None]:
         programs = (bundle.program for bundle in {x for job in self.jobs for x, _ in job.blocks})

@@ -18,19 +18,18 @@ _FEEDERS = 4  # jobs at once on an accelerator: one computes while the others' r
 
 
 def fit(
-    groups: Sequence[Sequence[Group]],
-    request: Request,
+    requests: Sequence[tuple[Sequence[Group], Request]],
     machine: Machine,
     hosts: Hosts,
     execute: Callable[[list[Job]], Execution],
 ) -> tuple[Execution, int]:
-    """The execution of groups, listed by their problems; and how many jobs may share one memory."""
-    _refuse_one_run(max(2 * x.state_bytes for own in groups for x in own), machine.memory)
+    """The execution of groups, by their problems and budgets; and how many jobs share a memory."""
+    _refuse_one_run(max(2 * x.state_bytes for own, _ in requests for x in own), machine.memory)
     share = allowed = machine.memory // machine.sharers
     is_cpu = machine.platform == "cpu"
     planner = CpuPlanner if is_cpu else AcceleratorPlanner
     while True:
-        jobs = [x for own in groups for x in planner(own, request, machine, max(allowed, 1)).jobs()]
+        jobs = [x for pair in requests for x in planner(*pair, machine, max(allowed, 1)).jobs()]
         execution, doubtful = execute(jobs), _one_for_each_program(jobs, share // _DOUBT)
         needs = []
         if doubtful:  # Compilers may differ between hosts, and the plan must not.

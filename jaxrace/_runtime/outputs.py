@@ -10,8 +10,10 @@ import numpy as np
 from jaxrace._compiler.groups import Group
 from jaxrace._forms import plain_likes
 from jaxrace._result.names import (
+    BUDGET,
     DIVERGED,
     EVALUATIONS,
+    EVALUATIONS_SO_FAR,
     EVALUATIONS_TO_TARGET,
     FINAL,
     OVERFLOWED,
@@ -20,6 +22,7 @@ from jaxrace._result.names import (
     STATE,
     STATE_FORM,
     Output,
+    value_dims,
 )
 
 Arrays = Mapping[str, np.ndarray]  # by name, each with the axes (problem, config, seed, ...)
@@ -27,9 +30,7 @@ Arrays = Mapping[str, np.ndarray]  # by name, each with the axes (problem, confi
 STATUS_BYTES = 24  # a stored state begins with the six int32 of its Status
 
 
-def declare(
-    groups: Sequence[Group], records: int, keep: Collection[str], has_target: bool
-) -> list[Output]:
+def declare(groups: Sequence[Group], records: int, keep: Collection[str]) -> list[Output]:
     """What is stored for each run."""
     better: dict[str, Any] = {}
     for name, way in dict.fromkeys(pair for group in groups for pair in group.rules.scores):
@@ -42,9 +43,17 @@ def declare(
     outputs = [
         Output(name, (records,), dtype, ("step",), way or "unknown") for name, way in better.items()
     ]
+    for name, like in watched_likes(groups).items():
+        dims = "step", *value_dims(name, like.ndim)
+        outputs.append(
+            Output(name, (records, *like.shape), like.dtype, dims, None if like.ndim else "unknown")
+        )
+    has_target = groups[0].aimed is not None
     counts = any(group.rules.counts_evaluations for group in groups)
     outputs += [DIVERGED, OVERFLOWED, *[REACHED] * has_target, *[EVALUATIONS] * counts]
     outputs += [EVALUATIONS_TO_TARGET] * (has_target and counts)
+    outputs += [EVALUATIONS_SO_FAR._replace(shape=(records,))] * counts
+    outputs += [BUDGET] * any(group.steps != groups[0].steps for group in groups)
     if "path" in keep or "final" in keep:
         kept = plain_likes(groups[0].params)
         size = sum(leaf.size for leaf in kept)
@@ -55,6 +64,22 @@ def declare(
         width = STATUS_BYTES + max(group.state_bytes for group in groups)
         outputs += [STATE._replace(shape=(width,)), STATE_FORM]
     return outputs
+
+
+def watched_likes(groups: Sequence[Group]) -> dict[str, Any]:
+    """The form of each watched value, which must be the same wherever it is not None."""
+    found: dict[str, Any] = {}
+    for watching in (group.watching for group in groups if group.watching):
+        for name, like in watching.likes.items():
+            if name not in watching.absent and found.setdefault(name, like).shape != like.shape:
+                raise ValueError(
+                    f"The watched value {name!r} has shape {found[name].shape} in some runs and "
+                    f"{like.shape} in others. Give it one shape, or return None where it lacks it."
+                )
+    every = {
+        name: x for group in groups if group.watching for name, x in group.watching.likes.items()
+    }
+    return every | found
 
 
 def leaves(tree: Any) -> list[tuple[tuple[str | int, ...], tuple[int, ...], str]]:

@@ -19,10 +19,11 @@ import numpy as np
 from jaxrace._algorithm import Rules
 from jaxrace._compiler import lanes
 from jaxrace._compiler.graph import Graph
-from jaxrace._compiler.groups import Group, Roles
+from jaxrace._compiler.groups import Group
 from jaxrace._compiler.hazards import Hazard
-from jaxrace._compiler.program import Part, Program, Shape, draws_like
-from jaxrace._compiler.tile import STEP_OUTPUTS, in_common
+from jaxrace._compiler.program import Part, Program, Shape, draws_like, shared_graphs
+from jaxrace._compiler.rewrite import LAPACK
+from jaxrace._compiler.tile import STEP_OUTPUTS, WATCHED_OUTPUTS, in_common
 from jaxrace._forms import size_in_bytes
 from jaxrace._runtime import cost
 from jaxrace._runtime.machine import Machine
@@ -60,7 +61,6 @@ class Request(NamedTuple):
     record: np.ndarray
     first_step: int  # 0, or where an earlier race ended
     seeds: int
-    has_target: bool
     keeps_path: bool
     starts_at_random: bool = False  # whether that earlier race drew anything
 
@@ -158,6 +158,7 @@ class Planner(abc.ABC):
     def on_path(self, group: Group, path: Any, reason: str = "") -> Estimate:
         request = self.request
         steps, scores = ([cost.of(x) for x in group.graphs_for(role)] for role in ("step", "score"))
+        scores += map(cost.of, group.graphs_for("watch"))
         share_scored = np.count_nonzero(request.record >= request.first_step) / request.steps
         work = sum(x.work for x in steps) + sum(x.work for x in scores) * share_scored
         working = 2 * group.state_bytes + max(each.scratch for each in steps + scores)
@@ -173,7 +174,8 @@ class Planner(abc.ABC):
         """For one run at one record point."""
         score = family[0].group.graphs.score
         kept = score.outputs["scores"] + score.outputs["params"] * self.request.keeps_path
-        return size_in_bytes(score.likes(kept))
+        watched = (x.group.watching.likes.values() for x in family if x.group.watching)
+        return size_in_bytes(score.likes(kept)) + max(map(size_in_bytes, watched), default=0)
 
     def run_bytes(self, members: Members, segments: int) -> int:
         """For one run of each. Records are made, rearranged, and kept until they are copied."""
@@ -182,11 +184,10 @@ class Planner(abc.ABC):
 
     def program(self, family: Members, members: Members, block: Shape, **rest: Any) -> Program:
         groups = [each.group for each in members]
-        shared = groups[0].problems.shared
         return Program(
-            shared=None if shared is None else Roles(*(traced.graph for traced in shared)),
-            parts=tuple(Part(group.graphs, group.same) for group in groups),
-            rules=_rules(groups, self.request.has_target),
+            shared=shared_graphs(groups[0]),
+            parts=tuple(map(_part, groups)),
+            rules=_rules(groups),
             needs=_needs(family),
             block=block,
             in_lanes=members[0].path != "vmap",
@@ -245,6 +246,12 @@ def in_entries_order(members: Members, family: Members) -> Members:
     return sorted(members, key=lambda each: order[each.group])
 
 
+def _part(group: Group) -> Part:
+    if group.watching is None:
+        return Part(group.graphs, group.same)
+    return Part(group.graphs, group.same, group.watching.traced.graph, group.watching.names)
+
+
 def _needs(family: Members) -> Any:
     return max((each.group.needs for each in family), key=lambda needs: needs.key)
 
@@ -259,9 +266,15 @@ def _own_forms(group: Group) -> str:
 def _size_as_lanes(group: Group) -> int | str:
     """The operations of the group's step and score as lanes, or why they cannot be lanes."""
     shared, (_, step, score) = group.problems.shared, group.graphs
-    pairs = [(shared.step, "results"), (shared.score, "scores")] if shared else []
-    graphs = [traced.graph.only(output, effects=True) for traced, output in pairs]
-    graphs += [step.only(*STEP_OUTPUTS, effects=True), score.only(*score.outputs, effects=True)]
+    graphs = [shared.step.graph.only("results", effects=True)] if shared else []
+    if shared and shared.score.graph.uses("seed"):  # See `Program.scores_as_arrays`.
+        if group.hazards or shared.score.graph.has({"fft", *LAPACK}):
+            return "its scores need a loop, a callback or a factorisation"
+    elif shared:
+        graphs.append(shared.score.graph.only("scores", effects=True))
+    graphs += [step.only(*WATCHED_OUTPUTS if group.watching else STEP_OUTPUTS, effects=True)]
+    graphs += [score.only(*score.outputs, effects=True)]
+    graphs += [graph.only("watched", effects=True) for graph in group.graphs_for("watch")]
     size = 0
     for graph in graphs:
         if not isinstance(scalar := lanes.to_lanes(graph, in_common(graph, group.same)), Graph):
@@ -270,13 +283,14 @@ def _size_as_lanes(group: Group) -> int | str:
     return size if size <= lanes.MOST_OPERATIONS else lanes.TOO_LARGE
 
 
-def _rules(groups: Sequence[Group], has_target: bool) -> Rules:
+def _rules(groups: Sequence[Group]) -> Rules:
     """Those that serve all the groups of one program."""
-    rules = groups[0].rules
+    rules, aims_every_step = groups[0].rules, groups[0].aims_every_step
     # NaN parameters may have a loss of 0, and must neither reach a target nor a user's loop.
-    is_careful = any(x.hazards for x in groups) or (has_target and rules.scored_every_step)
+    is_careful = any(x.training_hazards for x in groups) or aims_every_step
     return rules._replace(
-        aimed=groups[0].ranking_score if has_target else None,
+        aimed=groups[0].aimed,
+        aims_every_step=aims_every_step,
         counts_evaluations=any(group.rules.counts_evaluations for group in groups),
         checks_every_step=is_careful,
     )

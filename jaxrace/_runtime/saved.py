@@ -30,7 +30,7 @@ class Earlier:
         saved: Where two hold a run, the later counts.
     """
 
-    def __init__(self, runs: tuple[int, int, int], step: int = 0) -> None:
+    def __init__(self, runs: tuple[int, int, int], step: Any = 0) -> None:
         self.steps, self.saved = np.full(runs, step, np.int32), list[Saved]()
 
     def states(self, place: Place, width: int) -> np.ndarray:
@@ -82,7 +82,8 @@ def unpack(program: Program, stored: Sequence[np.ndarray], step: int, real: np.n
         init = part.graphs.init
         status, state = split(np.pad(own, [*padding, (0, 0)]), init.likes(init.outputs["state"]))
         statuses.append(status._replace(diverged=np.where(is_real, status.diverged, np.int32(0))))
-        live = np.unravel_index(statuses[-1].alive.argmax(), axes)  # Dead runs stop counting steps.
+        # Runs that have ended stop counting steps.
+        live = np.unravel_index(program.rules.going(statuses[-1]).argmax(), axes)
         states.append(part.map(np.asarray, lambda x, at=live: np.asarray(x[at]), state))
     packed = program.packed(states, lambda own: list(map(np.stack, zip(*own, strict=True))))
     fields = zip(first_status(program.rules), np.stack(statuses, axis=1), strict=True)

@@ -16,8 +16,11 @@ from jaxrace._compiler.groups import Group, ProblemGroup
 from jaxrace._compiler.hazards import Hazard, hazards
 from jaxrace._forms import Tree, from_leaves, plain_likes, reveal_objects
 from jaxrace._result.landscape import Frame, Landscape
+from jaxrace._result.names import Cost
+from jaxrace._runtime import flops
 from jaxrace._runtime.execute import Execution
 from jaxrace._runtime.saved import Earlier
+from jaxrace._runtime.timing import seconds_a_step
 
 _RESOLUTION = 256
 
@@ -58,6 +61,13 @@ class Source:
         sizes = [like.size for like in plain_likes(group.params)]
         return self._as_tree(group, np.split(vector, np.cumsum(sizes)[:-1]))
 
+    def cost(self, problem: int, config: int) -> Cost:
+        group = self._group(problem, config)
+        member = np.argmax(group.problems.positions == self._in_race(0, problem))
+        row = member * len(group.configs) + np.argmax(group.configs == self._in_race(1, config))
+        seconds = seconds_a_step(group, int(row), self._execution.seeds[0], self._settings)
+        return Cost(flops.count(*group.graphs_for("step")), seconds)
+
     def landscape(self, problem: int, frame: Frame) -> Landscape | None:
         problems = self._on(problem)[0].problems
         leaves = jax.tree.leaves(problems.forms.init)
@@ -73,7 +83,18 @@ class Source:
         x, y = np.linspace(low, high, _RESOLUTION).T
         points = np.stack(np.meshgrid(x, y), axis=-1).reshape(-1, 2)
         graph, constants = problems.shared.score
-        inputs = constants, _arguments(problems, member), points.astype(np.result_type(*leaves))
+        inputs: Any = (
+            constants,
+            _arguments(problems, member),
+            points.astype(np.result_type(*leaves)),
+        )
+        # A function with a key is drawn as seed 0 scores it, and one of the step as it ends.
+        inputs += (
+            {
+                "seed": [np.zeros(2, np.uint32)],
+                "taken": [np.int32(max(x.steps for x in self._on(problem)))],
+            },
+        )
         loss = _call(_loss_at_points, graph, inputs, self._settings, "all cores")
         return Landscape(x, y, np.asarray(loss).reshape(len(y), len(x)), minima)
 
@@ -98,7 +119,12 @@ class Source:
 def starting_loss(problems: ProblemGroup, settings: Settings) -> float | None:
     """The loss at the start of a lone problem; None if there are many starts, or no loss."""
     shared = problems.shared
-    if shared is None or problems.selection.sweep.size > 1 or shared.init.graph.uses("seed"):
+    if (
+        shared is None
+        or problems.selection.sweep.size > 1
+        or shared.init.graph.uses("seed")
+        or shared.score.graph.uses("seed")
+    ):
         return None
     inputs = shared.init.constants, shared.score.constants, _arguments(problems, 0)
     graphs = shared.init.graph.only("results"), shared.score.graph.only("loss")
@@ -118,17 +144,21 @@ def _call(function: Any, static: Any, inputs: Any, settings: Settings, style: St
 def _loss_at_start(graphs: tuple[Graph, Graph], *inputs: Any) -> jax.Array:
     (init, score), (init_constants, constants, arguments) = graphs, inputs
     start = init(constants=init_constants, arguments=arguments)["results"]
-    return score(constants=constants, arguments=arguments, operands=start)["loss"][0]
+    return score(constants=constants, arguments=arguments, operands=start, taken=[np.int32(0)])[
+        "loss"
+    ][0]
 
 
-def _loss_at_points(score: Graph, constants: Any, arguments: Any, points: jax.Array) -> jax.Array:
+def _loss_at_points(
+    score: Graph, constants: Any, arguments: Any, points: jax.Array, extras: Any
+) -> jax.Array:
     likes = score.likes(score.inputs["operands"])
     ends = np.cumsum([math.prod(like.shape) for like in likes])[:-1]
 
     def loss(point: jax.Array) -> jax.Array:
         pieces = zip(jnp.split(point, ends), likes, strict=True)
         params = [piece.reshape(like.shape).astype(like.dtype) for piece, like in pieces]
-        return score(constants=constants, arguments=arguments, operands=params)["loss"][0]
+        return score(constants=constants, arguments=arguments, operands=params, **extras)["loss"][0]
 
     is_alone = Hazard.UNBATCHABLE in hazards(score)
     return jax.lax.map(loss, points, batch_size=None if is_alone else min(len(points), 1024))

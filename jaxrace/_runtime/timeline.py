@@ -18,8 +18,14 @@ class Timeline(NamedTuple):
     stride: Stride | None = None
 
     def can_start_at(self, step: int) -> bool:
-        is_free = self.stride is None or self.stride.is_masked
+        is_free = self.stride is None or self.stride.is_masked or step >= self.record[-1]
         return is_free or (self.record[-1] - step) % self.stride.steps == 0  # type: ignore[union-attr]
+
+    def standing(self, step: int) -> Slice:
+        """A slice that takes no step, and records once."""
+        return Slice(
+            np.int32(step), np.full(self.segments, step, np.int32), np.arange(self.segments) == 0
+        )
 
     def slices(
         self, first: int = 0, length: Callable[[], int] | None = None
@@ -80,11 +86,13 @@ def in_strides(
     coarse: bool,
     masking: float,
     wait: float,
+    masks: bool = False,
 ) -> Timeline:
     """Like `cut`, with a segment of one known length, so that a card need not wait for its host.
 
     Args:
         masking, wait: What it costs to discard a step's result and to wait once, in steps.
+        masks: Whether a stride must be able to end early, whatever the record.
     """
     gaps, counts = np.unique(np.diff(whole[whole >= first]), return_counts=True)
     lengths = np.arange(1, min(most_steps, gaps[-1], _LONGEST_STRIDE) + 1)
@@ -94,7 +102,7 @@ def in_strides(
     segments = counts @ -(-gaps[:, None] // lengths) + 1
     is_skipped = lengths >= _WAITS_A_SKIP * wait
     masked = (segments - is_skipped) * lengths * (1 + masking) + segments * wait * is_skipped
-    is_exact = (gaps[:, None] % lengths == 0).all(axis=0) & (not coarse)
+    is_exact = (gaps[:, None] % lengths == 0).all(axis=0) & (not coarse and not masks)
     exact = np.where(is_exact, (segments - 1) * lengths + segments * wait, np.inf)
     # Segments that end between record points need a branch around the scoring.
     scoring = segments * wait * (lengths < gaps[-1])

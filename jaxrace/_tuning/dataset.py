@@ -1,5 +1,6 @@
 """The Dataset of a tuning, which docs/comparing.md describes, and reading it back."""
 
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxrace._result.schema import run_coordinates, storable_attrs
+from jaxrace._result.schema import TO_TARGET, run_coordinates, storable_attrs
+from jaxrace._tuning import earlier
 from jaxrace._tuning.halving import possible_regret
 from jaxrace._tuning.history import RUN, History
 from jaxrace._tuning.trials import Trial
@@ -27,12 +29,10 @@ def build(history: History, winners: Mapping[str, Trial], found: list[Finding]) 
         both = sign * np.stack([runs[f"{field}_start"], runs[field]], axis=-1)
         better = {"better": "lower" if sign > 0 else "higher"}
         curve = xr.Variable(("config", "seed", "step"), both, better)
-        return curve[..., -1] if history.names[field] == "steps_to_target" else curve
+        return curve[..., -1] if history.names[field] in TO_TARGET else curve
 
-    # A result holds any default metric that it names.
-    fields = ("loss", "tie", "cost") if "default_metrics" in history.attrs else ("loss", "cost")
-    variables = {
-        **{history.names[field]: ends(field) for field in fields},
+    variables: dict[str, Any] = {
+        **{history.names[field]: ends(field) for field in ("loss", "fit", "tie", "cost")},
         "diverged_at": (
             ("config", "seed"),
             np.nan_to_num(runs["diverged_at"], nan=-1).astype("i4"),
@@ -42,7 +42,17 @@ def build(history: History, winners: Mapping[str, Trial], found: list[Finding]) 
         variables["overflowed"] = (("config", "seed"), overflowed)
     tried = {entry: search.sweep_of(search.trials) for entry, search in searches.items()}
     swept = [name for sweep in tried.values() for name in sweep.swept]
-    seeds, steps = np.asarray(history.seeds, np.int64), np.array([0, history.steps])
+    budgets = np.concatenate([history.races.steps_of(*pair) for pair in tried.items()])
+    if np.ptp(budgets):
+        variables["step_budget"] = (
+            ("config", "seed"),
+            np.repeat(budgets[:, None].astype("i4"), len(history.seeds), 1),
+        )
+    seeds, steps = np.asarray(history.seeds, np.int64), np.array([0, budgets.max()])
+    if history.curves:
+        steps = functools.reduce(np.union1d, (x.data["step"].values for x in history.curves), steps)
+        steps = steps[steps <= budgets.max()]
+        variables |= _curves(history, trials, steps)
     coords, _ = run_coordinates(tried, seeds, steps, swept)
     best = history.sweeps_of(winners)
     description = {
@@ -55,19 +65,42 @@ def build(history: History, winners: Mapping[str, Trial], found: list[Finding]) 
                     *(f.doubt for f in found if f.entry == entry),
                 ]
             ),
-            "best": {k: encode(v) for k, v in best[entry].arguments(0).items()},
+            "best": {k: encode(v) for k, v in history.races.arguments(entry, best[entry]).items()},
         }
         for entry, search in searches.items()
     }
     attrs = {
         **{name: value for name, value in history.attrs.items() if name not in ("keep", "path")},
-        "steps": history.steps,
+        "steps": int(steps[-1]),
+        "reuse": earlier.describe(history.races, searches, history.metric),
         "metric": history.metric,
         "steps_run": history.races.steps_run,
         "entries": description,
         "findings": found,
     }
     return xr.Dataset(variables, coords, storable_attrs(attrs))
+
+
+def _curves(
+    history: History, trials: list[tuple[str, Trial]], steps: np.ndarray
+) -> dict[str, xr.Variable]:
+    """All races' curves, which are NaN at steps that only another race recorded."""
+    rows, found = {key: row for row, key in enumerate(trials)}, dict[Any, xr.Variable]()
+    for data, keys, first_seed in history.curves:
+        own, positions = data["step"].values, {rows[x]: i for x, i in keys.items() if x in rows}
+        nearest = np.minimum(own.searchsorted(steps), len(own) - 1)
+        data = data.isel(config=list(positions.values()), step=nearest)
+        data = data.isel(seed=slice(len(history.seeds) - first_seed))
+        seeds = slice(first_seed, first_seed + data.sizes["seed"])
+        for name, variable in data.data_vars.variables.items():
+            shape = len(trials), len(history.seeds), *variable.shape[2:]
+            if name not in found or found[name].ndim < len(shape):  # None stands for any shape.
+                found[name] = xr.Variable(variable.dims, np.full(shape, np.nan), variable.attrs)
+            if found[name].shape == shape:
+                values = variable.values.copy()
+                values[:, :, own[nearest] > steps] = np.nan
+                found[name].values[list(positions), seeds] = values
+    return found
 
 
 def winners_of(data: xr.Dataset) -> dict[str, int]:

@@ -14,32 +14,32 @@ _MOST_RIVALS, _CONFIDENCE = 8, 0.9
 
 
 class Rung(NamedTuple):
-    """The best `1 / divisor` of the trials meet the first `seeds` seeds for `steps` steps."""
+    """The best `1 / divisor` of the trials meet the first `seeds` seeds for `1 / part` of a run."""
 
     divisor: int
     seeds: int
-    steps: int
+    part: int = 1
 
     def places(self, trials: int) -> int:
         return min(trials, max(_FEWEST_FINALISTS, trials // self.divisor))
 
 
-def rungs_for(seeds: int, steps: int, cut_short: bool) -> list[Rung]:
+def rungs_for(seeds: int, cut_short: bool) -> list[Rung]:
     """At 16 seeds: all trials on 2, a quarter on 4, an eighth on 8 and a sixteenth on 16."""
     first = max(min(2, seeds), seeds // 8)
     counts = [first, *(n for n in (2 * first, 4 * first) if 1.5 * n <= seeds), seeds]
-    rungs = [Rung(1, first, max(1, steps // 9)), Rung(2, first, max(1, steps // 3))]
+    rungs = [Rung(1, first, 9), Rung(2, first, 3)]
     rungs, start = (rungs, 4) if cut_short else ([], 1)
     for number, count in enumerate(dict.fromkeys(counts)):
-        rungs.append(Rung(start * 2 ** (number + 1) if number else start, count, steps))
+        rungs.append(Rung(start * 2 ** (number + 1) if number else start, count))
     return rungs
 
 
-def work(rungs: list[Rung], trials: int) -> int:
-    """The steps that these rungs take for one entry."""
-    total, before = 0, Rung(1, 0, 0)
+def work(rungs: list[Rung], trials: int) -> float:
+    """How many whole runs these rungs are worth, for one entry."""
+    total, before = 0.0, Rung(1, 0)
     for rung in rungs:  # Each goes on from the last, with more steps or more seeds.
-        total += rung.places(trials) * (rung.seeds * rung.steps - before.seeds * before.steps)
+        total += rung.places(trials) * (rung.seeds / rung.part - before.seeds / before.part)
         before = rung
     return total
 
@@ -49,8 +49,8 @@ def winners(history: History, rungs: list[Rung], new: Trials) -> dict[str, Trial
     left = {entry: list(trials) for entry, trials in new.items()}
     for rung in rungs:
         left = {entry: left[entry][: rung.places(len(new[entry]))] for entry in left}
-        history.run(left, rung.seeds, rung.steps)
-        left = {e: history.ranked(e, trials, rung.seeds, rung.steps) for e, trials in left.items()}
+        history.run(left, rung.seeds, rung.part)
+        left = {e: history.ranked(e, trials, rung.seeds, rung.part) for e, trials in left.items()}
     while True:
         best = {entry: _ranked(history, entry, len(history.seeds))[0] for entry in history.searches}
         recalled = {entry: _recalled(history, entry, trial) for entry, trial in best.items()}

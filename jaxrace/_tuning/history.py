@@ -1,33 +1,29 @@
-"""The races of a study, how each of their runs began and ended, and what differences matter."""
+"""How each run of a study began and ended, and what differences matter."""
 
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from jaxrace._race import race
 from jaxrace._result import ranking
-from jaxrace._result.files import PathLike
 from jaxrace._result.ranking import interquartile_mean, quantile, starting_costs
 from jaxrace._result.result import Result
-from jaxrace._result.schema import default_metric, progress_metrics
+from jaxrace._result.schema import TO_TARGET, default_metric, progress_metrics, watched_names
 from jaxrace._resume import OtherFormError
 from jaxrace._sweep import Sweep
-from jaxrace._tuning.options import scoring_of
+from jaxrace._tuning.earlier import Earlier
+from jaxrace._tuning.races import Races
 from jaxrace._tuning.trials import Search, Trial
-from jaxrace.problems import Problem
 
 Trials = Mapping[str, Sequence[Trial]]  # by entry
 
-# Scores with lower better. "cost" is the ranking metric, and "tie" the default metric, which
-# settles ties and has the target. "loss" is the training loss, or else the default metric again.
-# "fit" is the ranking metric on the training set, or "loss" for a target.
+# Scores with lower better. "cost" is the ranking metric. "tie" is the default metric, which settles
+# ties; or, where arrival ranks, the one that has the target. "loss" is the training loss, or else
+# the default metric. "fit" is the ranking metric on the training set, or "loss" for a target.
 _SCORES = ("cost", "fit", "tie", "loss")
 _FIELDS = (*_SCORES, *(f"{name}_start" for name in _SCORES), "diverged_at", "overflowed")
 RUN = np.dtype([(name, np.float64) for name in _FIELDS])
@@ -36,77 +32,12 @@ RUN = np.dtype([(name, np.float64) for name in _FIELDS])
 _LOSSES = ("loss", "val_loss", "test_loss")
 
 
-@dataclass
-class Races:
-    """Calls `race` for a study.
+class Curves(NamedTuple):
+    """What one race recorded of some trials, on the seeds from `first_seed` on."""
 
-    Attributes:
-        options: Further arguments of every race.
-        expected: The steps thought to be left, from which the bar's pace follows.
-        steps_run: Every step of every run so far.
-    """
-
-    problem: Problem
-    options: Mapping[str, Any]
-    checkpoint: PathLike | None
-    report: Callable[[float], None]
-    expected: float = 0.0
-    steps_run: int = 0
-    _done: float = 0.0
-    _count: int = 0
-
-    @property
-    def is_on_data(self) -> bool:
-        return scoring_of(self.problem)[1]
-
-    def __call__(
-        self,
-        entries: Mapping[str, Sweep],
-        seeds: Sequence[int],
-        steps: int,
-        only: str | None = None,
-        **options: Any,
-    ) -> Result:
-        """One race. With `only`, it scores no more than ranking by that metric needs."""
-        configs = sum(sweep.size for sweep in entries.values())
-        taken = steps - (options["resume"].data.attrs["steps"] if options.get("resume") else 0)
-        work = configs * len(seeds) * taken
-        # Widening adds work that nobody foresaw. The bar then slows, and never goes back.
-        done, span = self._done, (1 - self._done) * work / max(self.expected, 1.5 * work)
-        if self.checkpoint is not None:
-            options["checkpoint"] = Path(self.checkpoint, f"{self._count:03}").expanduser()
-        self._count += 1
-        try:
-            result = race(
-                _for_ranking(self.problem, only) if only and self.is_on_data else self.problem,
-                entries,
-                steps=steps,
-                seeds=list(seeds),
-                progress=lambda share: self.report(done + span * share),
-                **{name: value for name, value in self.options.items() if value is not None},
-                **options,
-            )
-        except KeyboardInterrupt:
-            # The race would offer its finished runs, which are a fragment of one rung.
-            advice = (
-                "The same call resumes it."
-                if self.checkpoint
-                else "With checkpoint=folder, one can be resumed."
-            )
-            raise KeyboardInterrupt(f"The study was stopped. {advice}") from None
-        self._done, self.expected = done + span, max(self.expected - work, 0.0)
-        self.steps_run += configs * taken if result.data.attrs["deterministic"] else work
-        return result
-
-
-def _for_ranking(problem: Problem, metric: str) -> Problem:
-    # Any metric but the training loss is, or has its ties settled by, a validation score.
-    sets = ("",) if metric == "loss" else ("", "val_")
-    return replace(
-        problem,
-        scored={prefix: data for prefix, data in problem.scored.items() if prefix in sets},
-        metrics=tuple(each for each in problem.metrics if each.name == metric.removeprefix("val_")),
-    )
+    data: xr.Dataset
+    keys: Mapping[tuple[str, Trial], int]  # each trial's position in it
+    first_seed: int
 
 
 class History:
@@ -117,6 +48,7 @@ class History:
         attrs: The attributes of the first race.
         names: The metric behind each score of a `RUN`.
         signs: For each of those scores, what turns its metric into a cost, and back.
+        curves: Kept only if the study was asked to record or to watch.
     """
 
     def __init__(
@@ -125,20 +57,26 @@ class History:
         searches: Mapping[str, Search],
         metric: str,
         seeds: Sequence[int],
-        steps: int,
-        record: Any,
+        earlier: Earlier | None,
     ) -> None:
-        self.races, self.searches, self.metric = races, searches, metric
-        self.seeds, self.steps, self._record = seeds, steps, record
+        self.races, self.searches, self.metric, self.seeds = races, searches, metric, seeds
         self.attrs: dict[Any, Any] = {}
         self.names: dict[str, str] = {}
         self.signs: dict[str, int] = {}
+        self.curves: list[Curves] = []
+        self._earlier = earlier or None
+        self._earlier_runs = as_runs(earlier.data, metric) if earlier else np.empty(0, RUN)
         self._runs: dict[tuple[str, Trial, int], np.ndarray] = {}
-        self._paused: dict[tuple[str, Trial], Result] = {}  # the short race that each was last in
+        self._paused: dict[tuple[str, Trial], tuple[Result, int]] = {}  # with its part of a run
+        self._keeps_curves = any(races.options[name] is not None for name in ("record", "watch"))
+        problem = races.problem
+        is_exact = problem._is_exact and problem.draws is None
+        # Such a target is seen only at the recorded steps, so those must not be few.
+        self._samples_target = (metric in TO_TARGET or races.stops) and not is_exact
 
-    def runs(self, entry: str, trial: Trial, steps: int | None = None) -> np.ndarray:
-        """A `RUN` for each seed that the trial has met."""
-        return self._runs.get((entry, trial, steps or self.steps), np.empty(0, RUN))
+    def runs(self, entry: str, trial: Trial, part: int = 1) -> np.ndarray:
+        """A `RUN` for each seed that the trial has met, for `1 / part` of its budget."""
+        return self._runs.get((entry, trial, part), np.empty(0, RUN))[: len(self.seeds)]
 
     def sweeps_of(self, trials: Mapping[str, Trial]) -> dict[str, Sweep]:
         """One trial of each entry, as entries to race."""
@@ -147,64 +85,105 @@ class History:
     def rounding(self, field: str, cost: float, start: float) -> float:
         return rounding(self.attrs, self.names[field], cost, start)
 
-    def run(self, wanted: Trials, seeds: int, steps: int | None = None) -> None:
+    def run(self, wanted: Trials, seeds: int, part: int = 1) -> None:
         """See that each trial has met the first `seeds` seeds, in as few races as can be."""
-        steps, seeds = steps or self.steps, min(seeds, len(self.seeds))
+        seeds = min(seeds, len(self.seeds))
+        if part == 1:
+            self._reuse(wanted, seeds)
         paused, self._paused = self._paused, {}
-        batches: dict[Result | None, dict[str, list[list[Trial]]]] = {}
+        batches: dict[tuple[Result, int] | None, dict[str, list[list[Trial]]]] = {}
         for entry, trials in wanted.items():
-            short = [t for t in dict.fromkeys(trials) if len(self.runs(entry, t, steps)) < seeds]
+            short = [t for t in dict.fromkeys(trials) if len(self.runs(entry, t, part)) < seeds]
             for trunk in dict.fromkeys(paused.get((entry, t)) for t in short):
-                own = [t for t in short if paused.get((entry, t)) is trunk]
+                own = [t for t in short if paused.get((entry, t)) == trunk]
                 batches.setdefault(trunk, {})[entry] = self.searches[entry].batches(own)
         for trunk, by_entry in batches.items():
             for together in itertools.zip_longest(*by_entry.values()):
                 pairs = zip(by_entry, together, strict=True)
-                self._race({entry: batch for entry, batch in pairs if batch}, seeds, steps, trunk)
+                self._race({entry: batch for entry, batch in pairs if batch}, seeds, part, trunk)
+        if not self.attrs and self._earlier:
+            self._learn(self._earlier.data)
 
-    def _race(self, wanted: Trials, seeds: int, steps: int, trunk: Result | None) -> None:
+    def _reuse(self, wanted: Trials, seeds: int) -> None:
+        if (earlier := self._earlier) is None:
+            return
+        found = {(e, t): earlier.position(e, t) for e, trials in wanted.items() for t in trials}
+        keys = {key: position for key, position in found.items() if position is not None}
+        for key, position in keys.items():
+            runs = self._earlier_runs[position]
+            runs = runs[~np.isnan(runs["loss_start"])]
+            if earlier.data.attrs["deterministic"]:  # A newcomer may be random.
+                runs = runs.repeat(seeds)
+            if min(len(runs), seeds) > len(self.runs(*key)):
+                self._runs[*key, 1] = runs[:seeds]
+        if self._keeps_curves:
+            met = np.minimum(np.arange(seeds), earlier.data.sizes["seed"] - 1)
+            met = met if earlier.data.attrs["deterministic"] else np.unique(met)
+            self.curves.append(Curves(self._recorded(earlier.data).isel(seed=met), keys, 0))
+
+    def _race(
+        self, wanted: Trials, seeds: int, part: int, trunk: tuple[Result, int] | None
+    ) -> None:
         entries = {entry: self.searches[entry].sweep_of(trials) for entry, trials in wanted.items()}
-        keys = [(entry, trial, steps) for entry, trials in wanted.items() for trial in trials]
-        met = min(len(self.runs(*key)) for key in keys)
-        # Where a target is seen only at record points, a pause would add points for some seeds.
-        pauses = steps < self.steps and self._record is not None
-        result = self._go_on(entries, self.seeds[met:seeds], steps, trunk, pauses)
+        keys = [(entry, trial) for entry, trials in wanted.items() for trial in trials]
+        met = min(len(self.runs(*key, part)) for key in keys)
+        # A pause would add record points for some seeds, at which only they could arrive.
+        pauses = part > 1 and not self._samples_target
+        pauses = pauses and all(self.races.steps_of(*x).min() >= 9 for x in entries.items())
+        result = self._go_on(entries, self.seeds[met:seeds], part, trunk, pauses)
         if "state" in (data := result.data):
-            self._paused |= {(entry, trial): result for entry, trial, _ in keys}
+            self._paused |= dict.fromkeys(keys, (result, part))
         if not self.attrs:
-            self.attrs, self.names = dict(data.attrs), _names(data, self.metric)
-            self.signs = {field: ranking.sign(data, name) for field, name in self.names.items()}
-            self.seeds = self.seeds[:1] if data.attrs["deterministic"] else self.seeds
+            self._learn(data)
+        if self._keeps_curves and part == 1:
+            self.curves.append(
+                Curves(self._recorded(data), {x: i for i, x in enumerate(keys)}, met)
+            )
         for key, runs in zip(keys, as_runs(data, self.metric), strict=True):
-            known = self.runs(*key)
-            self._runs[key] = np.concatenate([known, runs[len(known) - met :]])[: len(self.seeds)]
+            known = self.runs(*key, part)
+            self._runs[*key, part] = np.concatenate([known, runs[len(known) - met :]])
+
+    def _learn(self, data: xr.Dataset) -> None:
+        """Take in what the first race shows."""
+        self.attrs, self.names = dict(data.attrs), _names(data, self.metric)
+        self.signs = {field: ranking.sign(data, name) for field, name in self.names.items()}
+        if self._earlier:
+            self.attrs["deterministic"] &= self._earlier.data.attrs["deterministic"]
+        self.seeds = self.seeds[:1] if self.attrs["deterministic"] else self.seeds
+
+    def _recorded(self, data: xr.Dataset) -> xr.Dataset:
+        scores = [name for name in _names(data, self.metric).values() if name not in TO_TARGET]
+        return data[list(dict.fromkeys([*scores, *watched_names(data)]))]
 
     def _go_on(
         self,
         entries: Mapping[str, Sweep],
         seeds: Sequence[int],
-        steps: int,
-        trunk: Result | None,
+        part: int,
+        trunk: tuple[Result, int] | None,
         pauses: bool,
     ) -> Result:
         """Race on from `trunk` and keep the states, as far as that can be done."""
-        options = {"record": self._record, "resume": trunk, "keep": "state" if pauses else "none"}
+        (earlier, before), record = trunk or (None, 0), self.races.options["record"]
+        if not (self._keeps_curves or self._samples_target):
+            record = 1
+        elif part > 1 and np.ndim(record):  # Listed steps may lie beyond a short run.
+            record = len(record)
+        options = {"record": record, "resume": earlier, "keep": "state" if pauses else "none"}
         try:
-            return self.races(entries, seeds, steps, self.metric, **options)
+            return self.races(entries, seeds, self.metric, (before, part), **options)
         except OtherFormError:  # Survivors that are all ints, say, are no longer traced as floats.
-            return self._go_on(entries, seeds, steps, None, pauses)
+            return self._go_on(entries, seeds, part, None, pauses)
         except MemoryError:
             if not pauses:
                 raise
-        return self._go_on(entries, seeds, steps, trunk, pauses=False)
+        return self._go_on(entries, seeds, part, trunk, pauses=False)
 
-    def ranked(
-        self, entry: str, trials: Sequence[Trial], seeds: int, steps: int | None = None
-    ) -> list[Trial]:
+    def ranked(self, entry: str, trials: Sequence[Trial], seeds: int, part: int = 1) -> list[Trial]:
         """The trials, best first on the first `seeds` seeds, with ties settled as in a race."""
         if not trials:
             return []
-        runs = np.stack([self.runs(entry, trial, steps)[:seeds] for trial in trials])
+        runs = np.stack([self.runs(entry, trial, part)[:seeds] for trial in trials])
         diverged = (runs["diverged_at"] >= 0).sum(axis=1)
         cost, tie_break = (interquartile_mean(runs[field]) for field in ("cost", "tie"))
         return [trials[i] for i in ranking.order(cost, diverged, tie_break)]
@@ -224,8 +203,9 @@ def as_runs(data: xr.Dataset, metric: str) -> np.ndarray:
 def _names(data: xr.Dataset, metric: str) -> dict[str, str]:
     loss, twin = str(progress_metrics(data)[0]), metric.removeprefix("val_")
     is_alike = twin in data and data[twin].attrs["better"] == data[metric].attrs["better"]
-    fit = loss if metric == "steps_to_target" else twin if is_alike else metric
-    return {"cost": metric, "fit": fit, "tie": default_metric(data), "loss": loss}
+    fit = loss if metric in TO_TARGET else twin if is_alike else metric
+    tie = data.attrs.get("target_metric") if metric in TO_TARGET else None
+    return {"cost": metric, "fit": fit, "tie": tie or default_metric(data), "loss": loss}
 
 
 def median(values: np.ndarray) -> float:

@@ -4,16 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import optax
 
 from jaxrace import _options
-from jaxrace._arguments import as_real, finite_number, is_list, name_of, suggestion, whole_number
+from jaxrace._algorithm import Target
+from jaxrace._arguments import as_real, is_list, name_of, suggestion, whole_number
+from jaxrace._compiler.compat import plain_settings
 from jaxrace._objective import directions
 from jaxrace._result.lookup import no_direction
 from jaxrace._result.names import check_names
+from jaxrace._result.schema import TO_TARGET
 from jaxrace._sweep import Sweep
 from jaxrace._values import label
 from jaxrace.problems import Problem
@@ -24,6 +26,12 @@ _COLUMNS = ("trials", "low", "high", "test_low", "test_high")
 # Trials are Python objects, and a tuning's table has 80 bytes for each trial on each seed.
 _MOST_TRIALS, _MOST_SEEDS, _MOST_TRIAL_SEEDS = 1_000_000, 1_000_000, 50_000_000
 _MOST_PROBLEMS = 10_000
+
+
+class Member(NamedTuple):
+    problem: Problem
+    arguments: dict[str, Any]
+    sweep_name: str
 
 
 def as_entries(entries: Entries) -> dict[str, Sweep]:
@@ -40,7 +48,7 @@ def as_entries(entries: Entries) -> dict[str, Sweep]:
     return _options.as_entries({**entries, **bare}) | sweeps
 
 
-def as_problems(problem: Any) -> dict[str, Problem]:
+def as_problems(problem: Any) -> dict[str, Member]:
     """Each problem by name, with the members of a sweep named by their arguments."""
     problems = {}
     for name, sweep in _options.as_problems(problem).items():
@@ -57,17 +65,18 @@ def as_problems(problem: Any) -> dict[str, Problem]:
                 made = sweep.factory(**member)
                 if not isinstance(made, Problem):
                     raise TypeError(f"{name_of(sweep.factory)} must return a Problem.")
-            problems[title or made.name] = made
+            problems[title or made.name] = Member(made, member, name)
     return problems
 
 
-def scoring_of(problem: Problem) -> tuple[dict[str, str | None], bool]:
-    """A problem's metrics with their directions, the default first, and whether it is on data."""
+def scores_of(problem: Problem, target: Target | None) -> dict[str, str | None]:
+    """A problem's metrics with their directions, the default first."""
     if problem.better:
-        return dict(problem.better), False
-    metrics = dict(directions(problem))
-    first = "val_loss" if "val_loss" in metrics else "loss"
-    return {first: "lower", **metrics}, problem.data is not None
+        return dict(problem.better)
+    is_aimed = target is not None and target.metric == "grad_norm"
+    with plain_settings():
+        metrics = dict(directions(replace(problem, records_grad_norm=is_aimed)))
+    return {"val_loss" if "val_loss" in metrics else "loss": "lower", **metrics}
 
 
 def check_argument_names(entries: Mapping[str, Sweep]) -> None:
@@ -77,17 +86,6 @@ def check_argument_names(entries: Mapping[str, Sweep]) -> None:
                 f"The argument {name!r} of entry {entry!r} has the same name as a column of the "
                 "leaderboard. Rename it by wrapping the factory in a lambda."
             )
-
-
-def check_scoring(problem: Problem, entries: Mapping[str, Sweep]) -> None:
-    """Tuning skips some sets and metrics, whose faults must not wait for the winners' race."""
-
-    def scores(key: jax.Array) -> dict[str, jax.Array]:
-        params, state = problem.initial(key)
-        return problem.evaluate((params, state) if problem.has_state else params)
-
-    if problem.metrics or len(problem.scored) > 1:
-        check_names(entries, None, jax.eval_shape(scores, jax.random.key(0)))
 
 
 def as_seeds(name: str, given: Any) -> Sequence[int]:
@@ -134,23 +132,29 @@ def as_limits(limits: Any, entries: Mapping[str, Sweep]) -> dict[str, tuple[floa
     return checked
 
 
-def as_targets(target: Any, problems: Mapping[str, Problem]) -> dict[str, float | None]:
-    """Each problem's target, from one for all or a dict with one for each."""
-    targets = dict(target) if isinstance(target, Mapping) else dict.fromkeys(problems, target)
-    if targets.keys() != problems.keys():
-        raise ValueError(f"target must be a number, or a dict with the keys {list(problems)}.")
-    return {name: None if t is None else finite_number("target", t) for name, t in targets.items()}
+def as_targets(target: Any, stop: Any, problems: Mapping[str, Member]) -> dict[str, Target | None]:
+    """Each problem's target. A dict may name each problem, or each sweep of them."""
+    sweeps = {member.sweep_name for member in problems.values()}
+    if isinstance(target, Mapping) and target.keys() == sweeps:
+        target = {name: target[member.sweep_name] for name, member in problems.items()}
+    return _options.as_targets(target, stop, problems)
 
 
-def as_metric(metric: object, problem: Problem, target: float | None) -> str:
+def as_metric(
+    metric: object, problem: Problem, target: Target | None, entries: Mapping[str, Sweep]
+) -> str:
     """The name of the metric that ranks, checked before anything runs."""
-    known, _ = scoring_of(problem)
+    known = scores_of(problem, target)
+    # Tuning skips some sets and metrics, whose faults must not wait for the winners' race.
+    check_names(entries, None, known)
     default = next(iter(known))
+    if target is not None and target.metric is not None:
+        _options.check_aimed(target.metric, known, default)
     metric = default if metric is None else metric
-    if metric == "steps_to_target":
+    if isinstance(metric, str) and metric in TO_TARGET:
         if target is None:
-            raise ValueError(f"Ranking by steps_to_target needs target=, the {default} to reach.")
-        return "steps_to_target"
+            raise ValueError(f"Ranking by {metric} needs target=, the {default} to reach.")
+        return metric
     if not isinstance(metric, str) or metric not in known:
         usable = [name for name in known if not name.startswith("test_")]
         where = " in the problem's better=" if problem.better else ""

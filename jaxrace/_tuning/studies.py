@@ -29,7 +29,8 @@ class Tuning(Summarised):
 
     Attributes:
         data: Every trial's first and last scores, as an `xarray.Dataset` over
-            `(config, seed, step)`. They are NaN on the seeds that a trial never met.
+            `(config, seed, step)`. They are NaN on the seeds that a trial never met. With
+            `record` or `watch`, it holds whole curves.
     """
 
     def __init__(self, data: xr.Dataset, best: Mapping[str, dict[str, Any]] | None = None) -> None:
@@ -72,7 +73,7 @@ class Tuning(Summarised):
         entry = lookup.entry_name(self.data, entry)
         if np.isposinf(self._winning_costs()[list(self._best).index(entry)]):
             metric = self.data.attrs["metric"]
-            how = "missed the target" if metric == "steps_to_target" else "diverged"
+            how = "missed the target" if metric in schema.TO_TARGET else "diverged"
             raise ValueError(
                 f"Every configuration of {entry!r} {how} on more than a quarter of the seeds, so "
                 "none is best. Try other learning rates, or for a target more steps."
@@ -115,7 +116,8 @@ NO_RANDOMNESS = "Nothing here is random, so each score is one run's and has no i
 
 def headline(kind: str, data: xr.Dataset, steps_run: int) -> str:
     entries = counted(len(dataset.winners_of(data)), "entry", "entries")
-    steps = counted(int(data.attrs["steps"]), "step")
+    is_uneven = "step_budget" in data or "stop" in data.attrs
+    steps = "up to " * is_uneven + counted(int(data.attrs["steps"]), "step")
     return f"{kind} on {data.attrs['problem']}: {entries}, {steps} a run, {steps_run:,} in all"
 
 
@@ -126,6 +128,8 @@ def board(
     winners = dataset.winners_of(data)
     trials = [len(positions) for positions in lookup.entry_positions(data).values()]
     chosen = schema.swept_values(data, list(winners.values()))
+    if "step_budget" in data:
+        chosen["step_budget"] = data["step_budget"].values[list(winners.values()), 0]
     kinds = {e: ["untuned"] * (count == 1) for e, count in zip(winners, trials, strict=True)}
     for finding in found:
         kinds.get(finding.entry, []).append(finding.kind)
@@ -205,7 +209,10 @@ class Comparison(Summarised):
 
     def save(self, path: files.PathLike) -> None:
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
-        files.save_study(path, "comparison", [self.tuning.data, self.result.data])
+        files.save_study(path, "comparison", self._parts())
+
+    def _parts(self) -> list[xr.Dataset]:
+        return [self.tuning.data, files.with_costs(self.result.data, self.result._costs)]
 
     def _metric(self, metric: str | None) -> str:
         metric = self.tuning.data.attrs["metric"] if metric is None else metric
@@ -290,7 +297,7 @@ class Suite(Summarised, Mapping[str, Comparison]):
 
     def save(self, path: files.PathLike) -> None:
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
-        parts = [data for each in self.values() for data in (each.tuning.data, each.result.data)]
+        parts = [data for each in self.values() for data in each._parts()]
         files.save_study(path, "suite", parts, list(self))
 
     def _summary(self) -> Summary:
@@ -312,9 +319,12 @@ def load(path: files.PathLike) -> Result | Tuning | Comparison | Suite:
         return Result(folder.load(path))
     kind, parts, names, landscapes = files.read(path)
     if kind == "race":
-        return Result(parts[0], landscapes=landscapes)
+        return Result(parts[0], landscapes=landscapes, costs=files.take_costs(parts[0]))
     if kind == "tuning":
         return Tuning(parts[0])
     pairs = zip(parts[::2], parts[1::2], strict=True)
-    comparisons = [Comparison(Tuning(trials), Result(report)) for trials, report in pairs]
+    comparisons = [
+        Comparison(Tuning(trials), Result(report, costs=files.take_costs(report)))
+        for trials, report in pairs
+    ]
     return Suite(dict(zip(names, comparisons, strict=True))) if kind == "suite" else comparisons[0]

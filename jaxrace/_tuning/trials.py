@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,7 @@ class Search:
             column = tuple(self._argument(trial, name) for trial in trials)
             is_array = name not in self.choices and len(set(map(type, column))) == 1
             axis[name] = np.array(column) if is_array else column
-        return Sweep(self.sweep.factory, (axis,) if axis else (), self.sweep.constants)
+        return replace(self.sweep, axes=(axis,) if axis else ())
 
     def extend(self, count: int, ends: Mapping[str, int]) -> list[Trial]:
         """Add up to `count` trials: beyond the given `ends`, or with none, among the others."""

@@ -1,21 +1,28 @@
 """`tune` and `compare`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Required, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
 
 from jaxrace import _options
+from jaxrace._algorithm import Target
 from jaxrace._arguments import whole_number
+from jaxrace._budgets import Budgets, Steps
+from jaxrace._compiler.watch import Watch
 from jaxrace._progress import Progress
+from jaxrace._race import Aim
 from jaxrace._result.files import PathLike
 from jaxrace._result.schema import storable_attrs
 from jaxrace._sweep import Sweep
 from jaxrace._tuning import dataset, halving, options, warnings
-from jaxrace._tuning.history import History, Races, as_runs
-from jaxrace._tuning.options import Entries
+from jaxrace._tuning.earlier import Earlier
+from jaxrace._tuning.history import History, as_runs
+from jaxrace._tuning.options import Entries, Member
+from jaxrace._tuning.races import Races
 from jaxrace._tuning.ranges import WIDENING
 from jaxrace._tuning.studies import Comparison, Suite, Tuning
 from jaxrace._tuning.trials import Search, Trial
@@ -26,6 +33,7 @@ Limits = Mapping[str, tuple[float, float]]
 Problems = Sweep | Mapping[str, Problem | Sweep]
 Seeds = int | Sequence[int] | np.ndarray
 Devices: TypeAlias = int | str | jax.Device | Sequence[jax.Device]
+Record = int | Sequence[int] | np.ndarray | str | None
 Listener = Callable[[float], object]
 
 _MOST_WIDENINGS = 4
@@ -35,12 +43,16 @@ _FEWEST_EXTRA_TRIALS = 8
 class _Keywords(TypedDict, total=False):
     """Those of `compare`, for its overloads."""
 
-    steps: Required[int]
+    steps: Steps
     trials: int
     seeds: Seeds
     report_seeds: Seeds
     metric: str | None
-    target: float | Mapping[str, float] | None
+    target: Aim | Mapping[str, Aim] | None
+    stop: bool
+    watch: Watch | None
+    record: Record
+    resume: Tuning | Comparison | Suite | None
     widen: bool
     limits: Limits | None
     cut_short: bool
@@ -55,11 +67,15 @@ def tune(
     problem: Problem,
     entries: Entries,
     *,
-    steps: int,
+    steps: Steps = None,
     trials: int = 64,
     seeds: Seeds = 16,
     metric: str | None = None,
-    target: float | None = None,
+    target: Aim | None = None,
+    stop: bool = False,
+    watch: Watch | None = None,
+    record: Record = None,
+    resume: Tuning | Comparison | None = None,
     widen: bool = True,
     limits: Limits | None = None,
     cut_short: bool = False,
@@ -76,13 +92,16 @@ def tune(
     Args:
         problem: One `Problem`.
         entries: As for `race`, but distributions need no `.sample`.
-        steps: The length of a run.
+        steps: The length of a run, as for `race`.
         trials: Configurations for each entry: a quasi-random sample of its distributions, or its
             grid, thinned evenly if it is larger. At most a million.
         seeds: How many seeds the finalists meet, or a list of them. At most a million.
-        metric: What to rank by: any metric but a `test_` one, or `"steps_to_target"`. By default
-            the one that ranks a race on this problem.
-        target: The value of that default metric to reach, for `steps_to_target`.
+        metric: What to rank by: any metric but a `test_` one, `"steps_to_target"` or
+            `"evaluations_to_target"`. By default the one that ranks a race on this problem.
+        target, stop: As for `race`.
+        watch, record: As for `race`. With either, every trial's curves are kept.
+        resume: An earlier study of this problem, whose runs are not made again. An entry whose
+            mathematics has changed is tuned anew.
         widen: Whether to search beyond a range whose best value lies on its edge, where the legal
             values are known. Every entry then gets the same number of extra trials.
         limits: The legal values of further arguments, as `{name: (low, high)}`, ends included.
@@ -104,14 +123,14 @@ def tune(
             "tune takes one problem, since nothing is chosen across problems. Call it for each, "
             "or give them all to compare."
         )
-    ((name, problem),) = options.as_problems(problem).items()
+    ((name, member),) = options.as_problems(problem).items()
     settings = _Settings(entries, steps, trials, seeds, widen, limits, cut_short, sample_seed)
-    target = options.as_targets(target, {name: problem})[name]
-    metric = options.as_metric(metric, problem, target)
+    aim = options.as_targets(target, stop, {name: member})[name]
+    given = {"stop": stop, "watch": watch, "record": record, "memory": memory, "devices": devices}
     with Progress(progress, "Tuning") as report:
-        given = {"target": target, "memory": memory, "devices": devices}
-        races = Races(problem, given, checkpoint, report)
-        tuning, _ = settings.tune(settings.history(races, metric), 0)
+        earlier = _earlier(resume, None)
+        history = settings.history(member, metric, aim, given, earlier, checkpoint, report)
+        tuning, _ = settings.tune(history, 0)
         report(1.0)
     return tuning
 
@@ -124,12 +143,16 @@ def compare(
     problem: Problem | Problems,
     entries: Entries,
     *,
-    steps: int,
+    steps: Steps = None,
     trials: int = 64,
     seeds: Seeds = 16,
     report_seeds: Seeds = 16,
     metric: str | None = None,
-    target: float | Mapping[str, float] | None = None,
+    target: Aim | Mapping[str, Aim] | None = None,
+    stop: bool = False,
+    watch: Watch | None = None,
+    record: Record = None,
+    resume: Tuning | Comparison | Suite | None = None,
     widen: bool = True,
     limits: Limits | None = None,
     cut_short: bool = False,
@@ -147,34 +170,49 @@ def compare(
         problem: A `Problem`, or a dict or a sweep of them.
         report_seeds: How many fresh seeds, or a list of them. A verdict takes at least 6 between
             two entries, and 9 among five.
-        target: The value to reach; for several problems, it may be a dict with one for each.
+        resume: For several problems, a `Suite`. Those that it lacks are tuned anew.
 
     Returns:
         A `Comparison`, or for several problems a `Suite`, which maps their names to one each.
     """
     problems, is_suite = options.as_problems(problem), not isinstance(problem, Problem)
     settings = _Settings(entries, steps, trials, seeds, widen, limits, cut_short, sample_seed)
-    targets = options.as_targets(target, problems)
-    metrics, fresh = {}, {}
-    for turn, (name, each) in enumerate(problems.items()):
-        with _options.blaming(_options.problem_title(name if is_suite else "")):
-            metrics[name] = options.as_metric(metric, each, targets[name])
-            options.check_scoring(each, settings.entries)
-        fresh[name] = options.fresh_seeds(report_seeds, settings.seeds, turn)
-
-    comparisons = {}
+    targets = options.as_targets(target, stop, problems)
+    given = {"stop": stop, "watch": watch, "record": record, "memory": memory, "devices": devices}
+    histories, fresh = {}, {}
     with Progress(progress, "Comparing") as report:
-        for turn, (name, each) in enumerate(problems.items()):
+        for turn, (name, member) in enumerate(problems.items()):
 
             def report_share(share: float, turn: int = turn) -> None:
                 report((turn + share) / len(problems))
 
             own = Path(checkpoint, f"problem-{turn}") if checkpoint and is_suite else checkpoint
-            given = {"target": targets[name], "memory": memory, "devices": devices}
-            races = Races(each, given, own, report_share)
-            comparisons[name] = settings.compare(races, metrics[name], fresh[name])
+            earlier = _earlier(resume, name if is_suite else None)
+            with _options.blaming(_options.problem_title(name if is_suite else "")):
+                histories[name] = settings.history(
+                    member, metric, targets[name], given, earlier, own, report_share
+                )
+            fresh[name] = options.fresh_seeds(report_seeds, settings.seeds, turn)
+        comparisons = {
+            name: settings.compare(histories.pop(name), fresh[name]) for name in problems
+        }
         report(1.0)
     return Suite(comparisons) if is_suite else comparisons[name]
+
+
+def _earlier(resume: object, name: str | None) -> Tuning | None:
+    """The earlier tuning on one problem, which has a name if it is one of several."""
+    if resume is None:
+        return None
+    if name is not None and isinstance(resume, Suite):
+        return resume[name].tuning if name in resume else None
+    if name is None and isinstance(resume, Tuning | Comparison):
+        return resume if isinstance(resume, Tuning) else resume.tuning
+    wanted = "a Tuning or a Comparison" if name is None else "a Suite, for several problems"
+    raise TypeError(
+        f"resume takes {wanted}, not {type(resume).__name__}. Open a file with jaxrace.load first; "
+        "to finish a checkpoint, pass checkpoint= and no resume=."
+    )
 
 
 class _Settings:
@@ -183,7 +221,7 @@ class _Settings:
     def __init__(
         self,
         entries: Entries,
-        steps: int,
+        steps: Steps,
         trials: int,
         seeds: Seeds,
         widen: bool,
@@ -194,39 +232,57 @@ class _Settings:
         self.entries = options.as_entries(entries)
         options.check_argument_names(self.entries)
         self.seeds = options.as_seeds("seeds", seeds)
-        self.steps = whole_number("steps", steps)
+        self.budgets = Budgets.of(steps, self.entries)
         self.trials = options.as_trials(trials, self.entries, len(self.seeds))
         self.limits = options.as_limits(limits, self.entries)
         self.sample_seed = whole_number("sample_seed", sample_seed, least=0)
         self.widen, self.cut_short = bool(widen), bool(cut_short)
 
-    def history(self, races: Races, metric: str) -> History:
-        searches = {}
+    def history(
+        self,
+        member: Member,
+        metric: str | None,
+        target: Target | None,
+        given: Mapping[str, Any],
+        earlier: Tuning | None,
+        checkpoint: PathLike | None,
+        report: Callable[[float], None],
+    ) -> History:
+        """That of a study which is checked, and has yet to begin."""
+        metric = options.as_metric(metric, member.problem, target, self.entries)
+        budgets, counts = (
+            replace(self.budgets, known=member.arguments),
+            metric == "evaluations_to_target",
+        )
+        races, searches = (
+            Races(member.problem, budgets, target, given, checkpoint, report, counts),
+            {},
+        )
         for name, sweep in self.entries.items():
             with _options.blaming(f"Entry {name!r}"):
                 searches[name] = Search(sweep, self.trials, self.limits, self.sample_seed)
-        # Except on a function, a target is seen only at the recorded steps. The default ones are
-        # the same in every race of this length.
-        is_sampled = races.is_on_data or races.problem.own_step is not None
-        record = None if metric == "steps_to_target" and is_sampled else 1
-        return History(races, searches, metric, self.seeds, self.steps, record)
+                races.arguments(name, searches[name].sweep_of(searches[name].trials[:1]))
+        reused = (
+            None if earlier is None else Earlier(earlier.data, races, searches, metric, self.seeds)
+        )
+        return History(races, searches, metric, self.seeds, reused)
 
     def tune(self, history: History, reserve: int) -> tuple[Tuning, dict[str, Sweep]]:
         """The tuning, and each entry's winner as a sweep of one."""
         winners, found = find_winners(history, self.widen, self.cut_short, reserve)
         sweeps = history.sweeps_of(winners)
-        best = {entry: sweep.arguments(0) for entry, sweep in sweeps.items()}
+        best = {entry: history.races.arguments(entry, sweep) for entry, sweep in sweeps.items()}
         return Tuning(dataset.build(history, winners, found), best), sweeps
 
-    def compare(self, races: Races, metric: str, seeds: Sequence[int]) -> Comparison:
-        history = self.history(races, metric)
-        tuning, winners = self.tune(history, len(self.entries) * len(seeds) * self.steps)
-        result = races(winners, seeds, self.steps)
+    def compare(self, history: History, seeds: Sequence[int]) -> Comparison:
+        races, metric = history.races, history.metric
+        tuning, winners = self.tune(history, len(seeds))
+        result = races(winners, seeds)
         runs = dict(zip(winners, as_runs(result.data, metric), strict=True))
         found = [
             *warnings.of_runs(Learning(history, runs)),
             *(f for f in dataset.findings_of(tuning.data) if f.kind not in warnings.OF_RUNS),
-            *warnings.of_work(result.data),
+            *(() if races.counts_evaluations else warnings.of_work(result.data)),
         ]
         steps_run = races.steps_run - tuning.steps_run
         result.data.attrs |= storable_attrs({"findings": found, "steps_run": steps_run})
@@ -236,14 +292,17 @@ class _Settings:
 def find_winners(
     history: History, widen: bool, cut_short: bool, reserve: int
 ) -> tuple[dict[str, Trial], list[Finding]]:
-    """Each entry's winner, and the findings. `reserve` is the steps that will follow the tuning."""
+    """Each entry's winner, and the findings. Each will then make `reserve` further runs."""
     searches = history.searches
-    rungs = halving.rungs_for(len(history.seeds), history.steps, cut_short)
+    rungs = halving.rungs_for(len(history.seeds), cut_short)
     most = max(each.first_count for each in searches.values())
     extra = max(_FEWEST_EXTRA_TRIALS, int(WIDENING * most))
     new = {entry: list(each.trials) for entry, each in searches.items()}
+    steps = {e: history.races.steps_of(e, searches[e].sweep_of(new[e])).mean() for e in new}
     for widenings in range(_MOST_WIDENINGS + 1):
-        history.races.expected = reserve + sum(halving.work(rungs, len(t)) for t in new.values())
+        history.races.expected = sum(
+            steps[e] * (reserve + halving.work(rungs, len(t))) for e, t in new.items()
+        )
         winners = halving.winners(history, rungs, new)
         learning = Learning(
             history, {entry: history.runs(entry, t) for entry, t in winners.items()}

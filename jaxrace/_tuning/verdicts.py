@@ -11,7 +11,7 @@ import xarray as xr
 from jaxrace._result import lookup, ranking
 from jaxrace._result.display import interval
 from jaxrace._result.ranking import starting_costs
-from jaxrace._result.schema import default_metric
+from jaxrace._result.schema import TO_TARGET, budgets, default_metric
 from jaxrace._tuning import dataset
 from jaxrace._tuning.history import distance, median, rounding, spread
 from jaxrace._tuning.warnings import UNEQUAL_WORK, UNSTABLE
@@ -78,6 +78,7 @@ class _Pair:
         rows = [lookup.entry_positions(report)[entry][0] for entry in (a, b)]
         self.rows = dict(zip((a, b), rows, strict=True))
         self.costs = dict(zip((a, b), ranking.final_costs(report, metric)[0, rows], strict=True))
+        self.steps = dict(zip((a, b), budgets(report)[0, rows, 0].tolist(), strict=True))
         self.start = median(starting_costs(report, metric)[rows[0]])
         self.sign, self.seeds = ranking.sign(report, metric), report.sizes["seed"]
         self.is_random = not report.attrs["deterministic"]
@@ -102,7 +103,7 @@ class _Pair:
         costs, steps = self.costs[entry], self.report["step"].values
         if "step" not in self.report[self.metric].dims:
             return distance(median(costs), 0.0)  # a count, whose zero is real
-        late = np.flatnonzero(steps <= _LATE * steps[-1])[-1] or 1
+        late = np.flatnonzero(steps <= _LATE * self.steps[entry])[-1] or 1
         curves = self.sign * self.report[self.metric].values[self.rows[entry], :, late:]
         changes = list(map(distance, curves.min(axis=1), curves.max(axis=1)))
         return max(spread(costs), median(np.array(changes)))
@@ -120,7 +121,7 @@ class _Pair:
             diverged = (self.report["diverged_at"].values[self.rows[self.trailer]] >= 0).sum()
             if perfect > failed:
                 how = f"{self.leader}'s {self.metric} is perfect"
-            elif self.metric == "steps_to_target":
+            elif self.metric in TO_TARGET:
                 how = f"{self.trailer} never reached the target"
             elif diverged < failed:
                 how = f"{self.trailer}'s {self.metric} is the worst possible"
@@ -184,7 +185,9 @@ def _remarks(pair: _Pair, tuning: xr.Dataset) -> Iterator[str]:
     won, lost = len(trials[pair.leader]), len(trials[pair.trailer])
     if won > lost:
         yield f"but it had {won:,} trials to {pair.trailer}'s {lost:,}"
-    if any(
+    if (won := pair.steps[pair.leader]) > (lost := pair.steps[pair.trailer]):
+        yield f"it had {won:,} steps to {pair.trailer}'s {lost:,}"
+    if pair.metric != "evaluations_to_target" and any(
         finding.entry == pair.leader and finding.kind == UNEQUAL_WORK for finding in pair.findings
     ):
         yield "but it takes more than one gradient a step"
@@ -192,9 +195,13 @@ def _remarks(pair: _Pair, tuning: xr.Dataset) -> Iterator[str]:
 
 def _basis(report: xr.Dataset, metric: str) -> Iterator[str]:
     """How many examples the metric was scored on, if it has any and the file says."""
-    name = default_metric(report) if metric == "steps_to_target" else metric
+    aimed = report.attrs.get("target_metric") or default_metric(report)
+    name = aimed if metric in TO_TARGET else metric
     prefix = max(filter(name.startswith, SETS), key=len)
     for sets in json.loads(report.attrs.get("examples", "[]")):
         scored, whole = sets[prefix]
+        if whole is None:
+            yield f"scored on {scored:,} sampled examples"
+            continue
         part = f"a sample of {scored:,} of the" if scored < whole else "all"
         yield f"scored on {part} {counted(whole, f'{SETS[prefix]} example')}"

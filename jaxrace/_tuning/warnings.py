@@ -12,6 +12,7 @@ import xarray as xr
 
 from jaxrace._result.display import told_apart
 from jaxrace._result.ranking import quantile
+from jaxrace._result.schema import TO_TARGET, steps_taken
 from jaxrace._tuning.history import History, distance, median, spread
 from jaxrace._tuning.ranges import HIGH, LOW, is_rate
 from jaxrace._tuning.trials import Search, Trial
@@ -65,7 +66,7 @@ class Learning:
     @property
     def curve(self) -> str:
         """The field of the ranking metric, or of the one that a target is set on."""
-        return "tie" if self.history.metric == "steps_to_target" else "cost"
+        return "tie" if self.history.metric in TO_TARGET else "cost"
 
     def has_learned(self, entry: str) -> bool:
         """Whether it reached its target, or its metric improved, if only on the training set."""
@@ -341,7 +342,7 @@ def of_runs(learning: Learning) -> Iterator[Finding]:
             yield Finding(entry, NEVER_LEARNED, f"{reason}. Check its range of rates.", reason)
         elif diverged > len(own) / 4:
             yield Finding(entry, UNSTABLE, f"{entry} diverged{seeds.format(diverged)}.")
-        elif failed > len(own) / 4 and learning.history.metric == "steps_to_target":
+        elif failed > len(own) / 4 and learning.history.metric in TO_TARGET:
             text = f"{entry} never reached the target{seeds.format(failed)}."
             yield Finding(entry, MISSES, text)
         elif learning.overfits(entry):
@@ -354,10 +355,11 @@ def of_work(data: xr.Dataset) -> Iterator[Finding]:
     """The entries in a race of winners whose steps cost more than one gradient."""
     if "gradient_evaluations" not in data:
         return
-    steps, work = data.attrs["steps"], data["gradient_evaluations"].values
-    for entry, counts in zip(data["entry"].values, work, strict=True):
-        finished = counts[~np.isposinf(counts)]
-        count = finished.mean() if len(finished) else 0.0
+    rows = data["entry"].values, data["gradient_evaluations"].values, steps_taken(data)[0]
+    for entry, counts, taken in zip(*rows, strict=True):
+        if not (finished := ~np.isposinf(counts)).any():
+            continue
+        count, steps = counts[finished].mean(), max(taken[finished].mean(), 1)
         # A line search that takes the first point of every step has also evaluated the start.
         if np.isnan(count) or count > steps + 1:
             many = "more than one gradient" if np.isnan(count) else f"{count / steps:.3g} gradients"

@@ -1,13 +1,14 @@
-"""A metric against steps."""
+"""A metric against steps, or against what they cost."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxrace._result import ranking
+from jaxrace._result import lookup, ranking, schema
+from jaxrace._result.names import Cost
 from jaxrace._result.ranking import curve_metric
 from jaxrace.plot import _scales
 from jaxrace.plot._scales import Axis
@@ -20,9 +21,36 @@ _HEADROOM = 1e3
 _MOST_BAND_POINTS = 2000
 
 
+def spent(data: xr.Dataset, racer: Racer, x: str, cost: Callable[[int], Cost]) -> np.ndarray:
+    """What one configuration had spent at each recorded step, up to the one at which it ended."""
+    steps, last = data["step"].values, schema.steps_taken(data)[0, racer.position].max()
+    steps = np.minimum(steps[: steps.searchsorted(last) + 1], last)
+    if x == "step" or (x == "gradient_evaluations" and x not in data):
+        return steps
+    if x == "examples":
+        if not (batch := schema.by_problem(data, "examples_a_step")[0]):
+            raise ValueError('x="examples" needs a problem on data, raced by jaxrace 0.2 or later.')
+        return steps * batch
+    if x in Cost._fields:
+        values = steps * getattr(cost(racer.position), x)
+    elif x == "gradient_evaluations":
+        counts = data.get("evaluations_so_far", data["loss"] * np.nan).values[racer.position]
+        values = _spread_so_far(counts[:, : len(steps)], None, 1)[1]
+    else:
+        raise lookup.unknown("x", x, ["step", "examples", "gradient_evaluations", *Cost._fields])
+    if np.isnan(values[-1]) and data["diverged_at"].values[racer.position].min() < 0:
+        raise ValueError(
+            f"The {x} of {racer.name!r} were not counted, since they depend on its values. Leave "
+            'it out with entries=, or use x="seconds".'
+        )
+    return values
+
+
 def draw(
     data: xr.Dataset,
     racers: Sequence[Racer],
+    x: str,
+    places: Sequence[np.ndarray],
     metric: str | None,
     band: tuple[float, float] | None,
     panels: bool,
@@ -36,13 +64,15 @@ def draw(
     shading = _scales.shading(data, band)
 
     canvas = Canvas(ax, len(racers), panels, size=(6.6, 4.6))
-    steps = data["step"].values
+    every = np.concatenate(places)
     for axes in canvas.axes:
-        prepare(axes, steps, axis)
-    for racer, axes, cost in zip(racers, canvas.of_racer, costs, strict=True):
-        if shading:
-            _draw_band(axes, racer, steps, sign * cost, axis)
-        Curve(axes, racer).show(steps, sign * cost[1], axis)
+        prepare(axes, np.array([np.nanmin(every), np.nanmax(every)]), axis, x != "seconds")
+    for racer, axes, cost, at in zip(racers, canvas.of_racer, costs, places, strict=True):
+        # A watched value has none at step 0, nor a resumed run at another's new last step.
+        known = np.flatnonzero(~np.isnan(cost[1, : len(at)] + 0 * at))
+        if shading and len(known):
+            _draw_band(axes, racer, at[known], sign * cost[:, known], axis)
+        Curve(axes, racer).show(at[known], sign * cost[1, known], axis)
 
     title = subject(data)
     if varies(data):
@@ -52,10 +82,16 @@ def draw(
         "; ".join(
             filter(None, [divergence(diverged_at[racer.position]), progress(data, racer.position)])
         )
-        or ("" if axis.bottom <= end <= axis.top else f"ends off the scale, at {end:.3g}")
+        or (
+            "no values"
+            if np.isnan(end)
+            else ""
+            if axis.bottom <= end <= axis.top
+            else f"ends off the scale, at {end:.3g}"
+        )
         for racer, end in zip(racers, sign * costs[:, 1, -1], strict=True)
     ]
-    return canvas.finish(racers, remarks, title=title, xlabel="step", ylabel=metric)
+    return canvas.finish(racers, remarks, title=title, xlabel=x, ylabel=metric)
 
 
 def _spread_so_far(runs: np.ndarray, band: _scales.Band, sign: int) -> np.ndarray:
@@ -69,11 +105,11 @@ def _spread_so_far(runs: np.ndarray, band: _scales.Band, sign: int) -> np.ndarra
     return costs
 
 
-def prepare(ax: Axes, steps: np.ndarray, axis: Axis) -> None:
+def prepare(ax: Axes, steps: np.ndarray, axis: Axis, is_whole: bool = True) -> None:
     axis.apply(ax)
     margin = 0.02 * (steps[-1] - steps[0] or 1)
     ax.set_xlim(steps[0] - margin, steps[-1] + margin)
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=is_whole, steps=[1, 2, 5, 10]))
 
 
 class Curve:
@@ -124,6 +160,8 @@ def fit_axis(data: xr.Dataset, metric: str, costs: np.ndarray) -> Axis:
     finite, sign = costs[np.isfinite(costs)], ranking.sign(data, metric)
     if not len(finite):
         return Axis("linear", {}, 0, 1, sign)
+    if metric in schema.watched_names(data):  # It has no start to be judged by.
+        return _scales.fit(finite, float(finite.max()), sign)
     starts = costs[..., 0][np.isfinite(costs[..., 0])]
     start, best = float(starts.max() if len(starts) else finite.min()), float(finite.min())
     if data[metric].attrs["better"] == "unknown":

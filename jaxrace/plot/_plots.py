@@ -1,5 +1,6 @@
 """`result.plot`: the signatures and documentation of the pictures."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from numpy.typing import ArrayLike
 
 from jaxrace._result import lookup
 from jaxrace._result.landscape import Landscape
+from jaxrace._result.lookup import ProblemChoice
+from jaxrace._result.names import Cost
 from jaxrace._result.ranking import ConfigChoice
 from jaxrace.plot import _animation, _basins, _curves, _paths, _style, _surface, _sweeps, _window
 from jaxrace.plot._style import Panels
@@ -30,8 +33,12 @@ class Plots:
     """
 
     def __init__(
-        self, data: xr.Dataset, landscape: Callable[[int, np.ndarray | None], Landscape | None]
+        self,
+        data: xr.Dataset,
+        landscape: Callable[[int, np.ndarray | None], Landscape | None],
+        cost: Callable[[int, int], Cost],
     ) -> None:
+        self._cost = cost
         self._data = data
         self._landscape = landscape
 
@@ -39,23 +46,28 @@ class Plots:
         self,
         entries: str | Iterable[str] | None = None,
         *,
+        x: str = "step",
         metric: str | None = None,
         band: tuple[float, float] | None = (0.1, 0.9),
         config: ConfigChoice = None,
         by: str | None = None,
-        problem: str | int | None = None,
+        problem: ProblemChoice = None,
         panels: bool = False,
         ax: Panels | None = None,
     ) -> Axes | np.ndarray:
         """A metric against steps: the median over seeds, and a band between two quantiles.
 
         Args:
-            metric: What to draw; by default the one that ranks.
+            x: "step", "examples", "gradient_evaluations", or from `Result.costs` "flops" or
+                "seconds".
+            metric: What to draw, a watched value included; by default the one that ranks.
             band: The two quantiles, or None for no band.
         """
         data = lookup.one_problem(self._data, problem)
         racers = _style.racers(data, entries, config, by)
-        return _curves.draw(data, racers, metric, band, panels, ax)
+        cost = functools.partial(self._cost, lookup.problem_position(self._data, problem))
+        spent = [_curves.spent(data, racer, x, cost) for racer in racers]
+        return _curves.draw(data, racers, x, spent, metric, band, panels, ax)
 
     def paths(
         self,
@@ -66,7 +78,7 @@ class Plots:
         bounds: ArrayLike | None = None,
         config: ConfigChoice = None,
         by: str | None = None,
-        problem: str | int | None = None,
+        problem: ProblemChoice = None,
         panels: bool = False,
         ax: Panels | None = None,
     ) -> Axes | np.ndarray:
@@ -88,7 +100,7 @@ class Plots:
         bounds: ArrayLike | None = None,
         config: ConfigChoice = None,
         by: str | None = None,
-        problem: str | int | None = None,
+        problem: ProblemChoice = None,
         panels: bool = False,
         ax: Panels | None = None,
     ) -> Axes | np.ndarray:
@@ -112,7 +124,7 @@ class Plots:
         bounds: ArrayLike | None = None,
         config: ConfigChoice = None,
         by: str | None = None,
-        problem: str | int | None = None,
+        problem: ProblemChoice = None,
         ax: Panels | None = None,
     ) -> _animation.RaceAnimation:
         """The paths in motion beside their loss curves. Needs `keep="path"`.
@@ -134,10 +146,11 @@ class Plots:
         entries: str | Iterable[str] | None = None,
         x: str | None = None,
         *,
+        hue: str | None = None,
         metric: str | None = None,
         band: tuple[float, float] | None = (0.1, 0.9),
         config: Mapping[str, Any] | None = None,
-        problem: str | int | None = None,
+        problem: ProblemChoice = None,
         panels: bool = False,
         ax: Panels | None = None,
     ) -> Axes | np.ndarray:
@@ -145,10 +158,16 @@ class Plots:
 
         Args:
             x: The hyperparameter; by default `learning_rate`, or else the first that is swept.
+            hue: A swept argument of the problem, or of the entries. Each of its values gets a
+                line, and each entry a panel.
             metric: The score, as in `Result.leaderboard`.
             band: Two quantiles over seeds, or None for no band.
             config: Values at which to hold other hyperparameters, such as `{"b1": 0.9}`.
         """
+        if hue is not None:
+            return _sweeps.sensitivity_by(
+                self._data, problem, entries, config, metric, hue, x, band, ax
+            )
         data = lookup.one_problem(self._data, problem)
         scores = _sweeps.Scores(data, entries, config, metric)
         return _sweeps.sensitivity(data, scores, x, band, panels, ax)
@@ -161,7 +180,7 @@ class Plots:
         *,
         metric: str | None = None,
         config: Mapping[str, Any] | None = None,
-        problem: str | int | None = None,
+        problem: ProblemChoice = None,
         ax: Panels | None = None,
     ) -> Axes | np.ndarray:
         """The score against two hyperparameters, in a panel for each entry that sweeps both.
@@ -213,7 +232,7 @@ class Plots:
         entries: str | Iterable[str] | None = None,
         config: ConfigChoice = None,
         by: str | None = None,
-        problem: str | int | None = None,
+        problem: ProblemChoice = None,
         seed: int | None = None,
         bounds: ArrayLike | None = None,
         coordinates: tuple[int, int] = (0, 1),

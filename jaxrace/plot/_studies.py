@@ -157,23 +157,39 @@ class SuitePlots:
         self._drawn, self._scores = any_tuning._racers(settings=False), scores
 
     def profiles(
-        self, metric: str | None = None, *, max_ratio: float = 4.0, ax: Axes | None = None
+        self,
+        metric: str | None = None,
+        *,
+        max_ratio: float = 4.0,
+        log: bool = False,
+        ax: Axes | None = None,
     ) -> Axes:
-        """Performance profiles, with each one's score. See `stats.performance_profile`."""
+        """Dolan-Moré performance profiles, with each one's score. See `stats.performance_profile`.
+
+        Args:
+            max_ratio: Where the scores end, and a linear axis too.
+            log: Whether the axis is logarithmic, and goes on to the largest ratio.
+        """
         scores = self._scores(metric)
         areas = _suite.profile_score(scores, max_ratio=max_ratio)
-        profile = _suite.performance_profile(scores).loc[:max_ratio]
-        profile.loc[max_ratio] = profile.iloc[-1]
+        profile = _suite.performance_profile(scores)
+        end = max(max_ratio, 1.25 * profile.index[-1]) if log else max_ratio
+        profile = profile.loc[:end].copy()
+        profile.loc[end] = profile.iloc[-1]
         canvas = _canvas(ax, len(self._drawn))
         axes, remarks = canvas.axes[0], []
         for place, racer in enumerate(self._drawn):
             # Profiles often coincide, so earlier ones are wider, and markers take turns.
             line: Any = racer.line() | {"linewidth": 3.6 - 2.2 * place / len(self._drawn)}
             axes.step(profile.index, profile[racer.name], where="post", label=racer.name, **line)
-            at = 1 + (max_ratio - 1) * (place + 1) / (len(self._drawn) + 1)
+            share = (place + 1) / (len(self._drawn) + 1)
+            at = end**share if log else 1 + (end - 1) * share
             axes.plot(at, profile[racer.name].loc[:at].iloc[-1], zorder=4, **racer.dot())
             score, low, high = areas.loc[racer.name]
             remarks.append(f"score {score:.2f}" + f" ({low:.2f} to {high:.2f})" * (low <= high))
+        if log:
+            axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         axes.set_ylim(-0.03, 1.03)
         axes.margins(x=0.01)
         axes.yaxis.set_major_formatter(PercentFormatter(1))

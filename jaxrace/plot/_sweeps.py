@@ -1,7 +1,7 @@
 """A score against one hyperparameter, or against two."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -9,14 +9,14 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import LogNorm, Normalize, to_rgba
+from matplotlib.colors import LogNorm, Normalize, to_hex, to_rgba
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from jaxrace._result import lookup, ranking, schema
 from jaxrace._result.ranking import interquartile_mean, matching
 from jaxrace._result.schema import TO_TARGET, default_metric, per_run
-from jaxrace._values import listing
+from jaxrace._values import cell, listing
 from jaxrace.plot import _scales, _style
 from jaxrace.plot._scales import Axis, Band, Ruler
 from jaxrace.plot._style import Canvas, Panels, Racer, progress, subject
@@ -57,7 +57,7 @@ class Scores:
         self.swept = schema.swept_arguments(data)
         if isinstance(entries, str) and entries not in self.swept and entries in data.coords:
             raise ValueError(f"{entries!r} is an argument, not an entry. Pass it as x={entries!r}.")
-        self._data = data
+        self.data = data
         is_running = ranking.require_finished(data)[0]
         self.racers = _style.racers(data, entries, config, metric)
         groups = lookup.entry_positions(data)
@@ -75,7 +75,7 @@ class Scores:
             self.start = float(interquartile_mean(first))
 
     def values(self, entry: str, argument: str) -> np.ndarray:
-        return schema.argument_values(self._data, argument, self.positions[entry])
+        return schema.argument_values(self.data, argument, self.positions[entry])
 
     def varied(self, entry: str) -> list[str]:
         """The arguments that take several values in the entry, with the learning rate first."""
@@ -92,8 +92,8 @@ class Scores:
     @property
     def summary(self) -> str:
         """How the seeds were summarised, for a title."""
-        seeds = self._data.sizes["seed"]
-        return f"interquartile mean of {seeds:,} seeds" if _style.varies(self._data) else ""
+        seeds = self.data.sizes["seed"]
+        return f"interquartile mean of {seeds:,} seeds" if _style.varies(self.data) else ""
 
     @property
     def shortfall(self) -> str:
@@ -102,8 +102,10 @@ class Scores:
 
     @property
     def label(self) -> str:
-        is_curve = "step" in self._data[self.metric].dims
-        return f"{self.metric} at step {int(self._data['step'][-1]):,}" if is_curve else self.metric
+        is_curve = "step" in self.data[self.metric].dims
+        ends = np.unique(schema.steps_taken(self.data))
+        when = f"step {ends[0]:,}" if len(ends) == 1 else "the last step"
+        return f"{self.metric} at {when}" if is_curve else self.metric
 
 
 def _has_several(values: np.ndarray) -> bool:
@@ -122,48 +124,128 @@ class _Profile(NamedTuple):
 def sensitivity(
     data: xr.Dataset, scores: Scores, x: str | None, band: Band, panels: bool, ax: Panels | None
 ) -> Axes | np.ndarray:
-    x = _argument(scores, x)
-    given = {racer.name: scores.values(racer.name, x) for racer in scores.racers}
-    given = {name: values for name, values in given.items() if not _is_absent(values[0])}
+    x, canvas = _argument(scores, x), Canvas(ax, len(scores.racers), panels, size=(6.6, 4.8))
+    lines = [_Line(scores, *pair) for pair in zip(scores.racers, canvas.of_racer, strict=True)]
+    remarks, keys, finish = _draw_lines(data, lines, x, band)
+    title = "\n".join(filter(None, [subject(data), scores.summary + _scales.shading(data, band)]))
+    drawn = canvas.finish(
+        scores.racers, remarks, title=title, xlabel=x, ylabel=scores.label, keys=keys
+    )
+    finish()
+    return drawn
+
+
+def sensitivity_by(
+    whole: xr.Dataset,
+    problem: lookup.ProblemChoice,
+    entries: str | Iterable[str] | None,
+    config: Mapping[str, Any] | None,
+    metric: str | None,
+    hue: str,
+    x: str | None,
+    band: Band,
+    ax: Panels | None,
+) -> Axes | np.ndarray:
+    """A line for each value of `hue`, in a panel for each entry."""
+    parts = _split(whole, problem, config or {}, hue)
+    scored = {value: Scores(data, entries, held, metric) for value, (data, held) in parts.items()}
+    (data, _), first = next(iter(parts.values())), next(iter(scored.values()))
+    x, is_one = _argument(first, x), len(first.racers) == 1
+    canvas, lines = Canvas(ax, len(first.racers), not is_one, size=(6.6, 4.8)), []
+    # The map's ends are too dark and too pale to show on every background.
+    colours = matplotlib.colormaps["plasma"](np.linspace(0.1, 0.8, len(scored)))
+    for (value, scores), colour in zip(scored.items(), map(to_hex, colours), strict=True):
+        for racer, axes in zip(scores.racers, canvas.of_racer, strict=True):
+            looks = racer._replace(settings="", colour=colour, dashes="-", marker="o")
+            lines.append(_Line(scores, looks, axes, f"{hue}={cell(value, 3)}"))
+    remarks, keys, finish = _draw_lines(data, lines, x, band)
+    name = (
+        str(whole.attrs.get("problem", ""))
+        if hue in lookup.problem_arguments(whole)
+        else subject(data)
+    )
+    heading = ", ".join(filter(None, [name, first.racers[0].name * is_one]))
+    title = "\n".join(filter(None, [heading, first.summary + _scales.shading(data, band)]))
+    labels = {scores.label for scores in scored.values()}
+    ylabel = labels.pop() if len(labels) == 1 else f"{first.metric} at the last step"
+    racers = [line.racer._replace(name=line.name) for line in lines[:: len(first.racers)]]
+    if not is_one:
+        keys = [*(Line2D([], [], label=each.name, **each.line()) for each in racers), *keys]
+        racers, remarks = (
+            [racer._replace(settings="") for racer in first.racers],
+            [""] * len(first.racers),
+        )
+    drawn = canvas.finish(racers, remarks, title=title, xlabel=x, ylabel=ylabel, keys=keys)
+    finish()
+    return drawn
+
+
+def _split(
+    data: xr.Dataset, problem: lookup.ProblemChoice, config: Mapping[str, Any], hue: str
+) -> dict[Any, tuple[xr.Dataset, Mapping[str, Any]]]:
+    """For each value of `hue`: one problem's data, and the hyperparameters to hold."""
+    if hue in lookup.problem_arguments(data):
+        fixed: Any = {"problem_name": problem} if isinstance(problem, str) else problem or {}
+        values = schema.argument_values(data, hue, lookup.problems_with(data, fixed))
+        present = (value for value in dict.fromkeys(values.tolist()) if not _is_absent(value))
+        return {x: (lookup.one_problem(data, {**fixed, hue: x}), config) for x in present}
+    swept = [name for names in schema.swept_arguments(data).values() for name in names]
+    if hue not in swept:
+        raise lookup.unknown("swept argument", hue, [*lookup.problem_arguments(data), *swept])
+    values, data = schema.argument_values(data, hue, slice(None)), lookup.one_problem(data, problem)
+    present = (value for value in dict.fromkeys(values.tolist()) if not _is_absent(value))
+    return {value: (data, {**config, hue: value}) for value in present}
+
+
+class _Line(NamedTuple):
+    scores: Scores
+    racer: Racer
+    axes: Axes
+    name: str = ""  # in place of the entry's
+
+
+def _draw_lines(
+    data: xr.Dataset, lines: Sequence[_Line], x: str, band: Band
+) -> tuple[list[str], Sequence[Line2D], Callable[[], None]]:
+    """A remark for each line, keys for the legend, and what to call once the text is in place."""
+    given = {i: line.scores.values(line.racer.name, x) for i, line in enumerate(lines)}
+    given = {i: values for i, values in given.items() if not _is_absent(values[0])}
     ruler = Ruler(np.concatenate(list(given.values())))
     ends = np.cumsum([len(values) for values in given.values()])
     places = dict(zip(given, np.split(ruler.at, ends[:-1]), strict=True))
-    profiles = [_profile(scores, racer, x, places.get(racer.name), band) for racer in scores.racers]
-    axis = _fit_axis(scores, np.hstack([profile.costs for profile in profiles]))
-    shading = _scales.shading(data, band)
+    profiles = [_profile(*line[:2], x, places.get(i), band) for i, line in enumerate(lines)]
+    axis = _fit_axis(lines[0].scores, np.hstack([profile.costs for profile in profiles]))
 
-    canvas = Canvas(ax, len(profiles), panels, size=(6.6, 4.8))
-    for axes in canvas.axes:
+    rows, remarks, keys = dict.fromkeys((line.axes for line in lines), 0), [], dict[Any, Line2D]()
+    for axes in rows:
         axis.apply(axes)
         ruler.apply(axes, "x")
         axes.update_datalim([(ruler.distinct[i], axis.top) for i in (0, -1)])
         axes.autoscale(axis="x")
-    rows, remarks = 0, []
-    for racer, axes, profile in zip(scores.racers, canvas.of_racer, profiles, strict=True):
+    for (scores, racer, axes, name), profile in zip(lines, profiles, strict=True):
         remarks.append(
-            progress(data, scores.positions[racer.name]) or _remark(scores, racer, profile, x)
+            progress(scores.data, scores.positions[racer.name])
+            or _remark(scores, racer, profile, x)
         )
+        racer = racer._replace(name=name or racer.name)
         if profile.x is None:
             level = np.clip(scores.sign * profile.costs[1, 0], axis.bottom, axis.top)
             if profile.costs[1, 0] < np.inf:
                 axes.axhline(level, label=racer.name, **racer.line() | {"linewidth": 1.2})
             continue
-        if shading:
+        if _scales.shading(data, band):
             axis.shade(axes, profile.x, scores.sign * profile.costs, racer.colour)
         _draw_profile(axes, scores, racer, profile, axis)
         if (failed := np.isposinf(profile.costs[1])).any():
-            _draw_failures(axes, scores, racer, profile, failed, 0 if panels else rows)
-            rows += 1
+            _draw_failures(axes, scores, racer, profile, failed, rows[axes])
+            rows[axes] += 1
+        keys |= {key.get_label(): key for key in _failure_keys(scores, profile.positions)}
 
-    title = "\n".join(filter(None, [subject(data), scores.summary + shading]))
-    keys = _failure_keys(scores, np.concatenate([p.positions for p in profiles if p.x is not None]))
-    drawn = canvas.finish(
-        scores.racers, remarks, title=title, xlabel=x, ylabel=scores.label, keys=keys
-    )
-    if rows:
-        for axes in canvas.axes:
-            _make_room(axes, axis, scores.sign, 1 if panels else rows)
-    return drawn
+    def make_room() -> None:
+        for axes in rows if any(rows.values()) else ():
+            _make_room(axes, axis, axis.sign, max(rows.values()))
+
+    return remarks, [keys[name] for name in sorted(keys)], make_room
 
 
 def _argument(scores: Scores, x: str | None) -> str:

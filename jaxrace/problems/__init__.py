@@ -20,7 +20,7 @@ from jaxrace.problems._logistic import logistic_regression, sparse_logistic
 from jaxrace.problems._noise import replay
 from jaxrace.problems._problem import Problem
 from jaxrace.problems._quadratics import noisy_quadratic, quadratic
-from jaxrace.problems._transformer import tiny_transformer
+from jaxrace.problems._transformer import language_model, tiny_transformer
 
 __all__ = [
     "Problem",
@@ -34,6 +34,7 @@ __all__ = [
     "digits_mlp",
     "goldstein_price",
     "himmelblau",
+    "language_model",
     "logistic_regression",
     "monkey_saddle",
     "noisy_quadratic",

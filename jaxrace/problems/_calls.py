@@ -1,7 +1,7 @@
 """Users' functions: checked when they are given, and adapted to the form that a Problem calls."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,8 +31,28 @@ class Adapted:
         return hash((self.adapter, id(self.function)))
 
 
-def require_function(name: str, function: Any, *arguments: str) -> None:
-    """Refuse anything that cannot be called with these positional arguments."""
+def extras_of(function: Any) -> frozenset[str]:
+    """Which of `key` and `step` a function of the parameters asks for, by giving no default."""
+    try:
+        rest = list(inspect.signature(function).parameters.values())[1:]
+    except (TypeError, ValueError):
+        return frozenset()
+    return frozenset(x.name for x in rest if x.default is x.empty) & {"key", "step"}
+
+
+def call_with_extras(function: Any, params: Any, step: Any, key: Any) -> Any:
+    given = {"step": step, "key": key}
+    return function(params, **{name: given[name] for name in extras_of(function)})
+
+
+def require_function_of_params(name: str, function: Any) -> None:
+    require_function(name, function, "params", keywords=extras_of(function))
+
+
+def require_function(
+    name: str, function: Any, *arguments: str, keywords: Iterable[str] = ()
+) -> None:
+    """Refuse anything that cannot be called with these arguments."""
     if not callable(function):
         raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
     try:
@@ -40,7 +60,7 @@ def require_function(name: str, function: Any, *arguments: str) -> None:
     except (TypeError, ValueError):  # Compiled functions may not say what they take.
         return
     try:
-        signature.bind(*arguments)
+        signature.bind(*arguments, **dict.fromkeys(keywords))
     except TypeError:
         raise TypeError(
             f"{name} must take ({', '.join(arguments)}), but it takes "

@@ -1,15 +1,18 @@
 """Checking a data set, splitting it, and choosing the examples on which it is scored."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrace._arguments import finite_number, is_traced, whole_number
+from jaxrace._arguments import finite_number, whole_number
 from jaxrace._values import SETS
+from jaxrace.problems import _disk
+from jaxrace.problems._calls import require_function
 from jaxrace.problems._points import leaf_name
 
 Split = Sequence[float] | Mapping[str, Any] | None
@@ -18,10 +21,14 @@ EvalSize = int | str | Mapping[str, int | str] | None
 _PREFIXES = {"train": "", "val": "val_", "test": "test_"}
 # Enough for the shape of a training curve that ranks nothing, at the cost of a few steps.
 _TRAINING_SAMPLE = 512
+_WRITE_A_SAMPLER = (
+    "A race compiles its loop, so it cannot call a generator or a data loader. Pass arrays, or "
+    "write a sampler: a JAX function sample(key, batch_size) that returns a batch."
+)
 
 
 def length(data: Any) -> int:
-    return jax.tree.leaves(data)[0].shape[0]
+    return len(data if isinstance(data, _disk.OnDisk) else jax.tree.leaves(data)[0])
 
 
 def prepare(
@@ -31,7 +38,9 @@ def prepare(
     split_seed: int,
     eval_size: EvalSize,
 ) -> dict[str, Any]:
-    """The fields `data`, `scored` and `batch_size` of a Problem."""
+    """The fields of a Problem that say what it trains on and is scored on."""
+    if callable(data):
+        return _prepare_sampler(data, batch_size, split, split_seed, eval_size)
     arrays = _as_arrays(data, "data")
     examples = length(arrays)
     if isinstance(split, Mapping):
@@ -55,15 +64,15 @@ def prepare(
             f"{training} training examples."
         )
 
-    sizes = _scored_sizes(eval_size, members)
+    sizes = _scored_sizes(eval_size, {prefix: len(rows) for prefix, rows in members.items()})
 
     def take(prefix: str, size: int | None) -> Any:
-        rows = np.sort(members[prefix][:size])
-        return jax.tree.map(lambda leaf: jax.device_put(leaf[rows]), sources[prefix])
+        return _on_device(sources[prefix], members[prefix][:size])
 
-    train = take("", None)
+    stays = batch < training and any(map(_disk.is_on_disk, jax.tree.leaves(arrays)))
+    train = _disk.OnDisk(arrays, np.sort(members[""])) if stays else take("", None)
     scored = {
-        prefix: train if prefix == "" and size >= training else take(prefix, size)
+        prefix: train if prefix == "" and size >= training and not stays else take(prefix, size)
         for prefix, size in sizes.items()
     }
     return {
@@ -74,13 +83,65 @@ def prepare(
     }
 
 
+def _on_device(arrays: Any, rows: np.ndarray) -> Any:
+    rows = np.sort(rows)
+    return jax.tree.map(lambda x: jax.device_put(_disk.take(x, rows, _disk.dtype_of(x))), arrays)
+
+
+def _prepare_sampler(
+    sample: Any, batch_size: int | None, split: Split, split_seed: int, eval_size: EvalSize
+) -> dict[str, Any]:
+    if inspect.isgeneratorfunction(sample):
+        raise TypeError(_WRITE_A_SAMPLER)
+    require_function("A sampler", sample, "key", "batch_size")
+    if batch_size is None:
+        raise ValueError("A sampler has no end, so give batch_size=.")
+    if not (split is None or isinstance(split, Mapping)):
+        raise ValueError(
+            "A sampler cannot be split into shares. Hold data out yourself, and pass "
+            "split={'val': data} or split={'val': data, 'test': data}."
+        )
+    batch, shuffle = whole_number("batch_size", batch_size), random_state("split_seed", split_seed)
+    like = _sampled_like(sample, batch)
+    sets = _given_sets(like, split, "the sampler's batches") if split is not None else {}
+    wholes = {prefix: length(arrays) for prefix, arrays in sets.items() if prefix}
+    sizes = _scored_sizes(eval_size, {"": _TRAINING_SAMPLE, **wholes})
+    _sampled_like(sample, sizes[""])
+    scored = {x: _on_device(sets[x], shuffle.permutation(n)[: sizes[x]]) for x, n in wholes.items()}
+    return {
+        "sample": sample,
+        "draws": sizes[""],
+        "scored": {"": None, **scored},
+        "set_sizes": (("", None), *wholes.items()),
+        "batch_size": batch,
+    }
+
+
+def _sampled_like(sample: Any, size: int) -> Any:
+    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+    traced, like = jax.make_jaxpr(lambda key: sample(key, size), return_shape=True)(key)
+    for path, leaf in jax.tree.leaves_with_path(like) or [((), np.empty(()))]:
+        if leaf.shape[:1] != (size,):
+            raise ValueError(
+                f"The sampler was asked for a batch_size of {size}, but "
+                f"{leaf_name('batch', path)} has shape {leaf.shape}. Every array needs that many "
+                "rows, in training and in scoring."
+            )
+    if not any(x is traced.jaxpr.invars[0] for eqn in traced.eqns for x in eqn.invars):
+        raise ValueError(
+            "The sampler ignores its key, so every step would get the same batch. Draw with "
+            "jax.random: it is traced once, so NumPy's generators and iterators do not advance."
+        )
+    return like
+
+
 def split_rows(examples: int, split: Sequence[float] | None, seed: int) -> dict[str, np.ndarray]:
     """The rows of each set, shuffled, by the prefix of its scores."""
     shuffled = random_state("split_seed", seed).permutation(examples)
     return dict(zip(SETS, np.split(shuffled, _cuts(split, examples)), strict=False))
 
 
-def _given_sets(train: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def _given_sets(train: Any, given: Mapping[str, Any], source: str = "data") -> dict[str, Any]:
     """The arrays of each set, by its prefix, for data that comes already split."""
     if "val" not in given or not given.keys() <= {"val", "test"}:
         raise ValueError(
@@ -92,15 +153,19 @@ def _given_sets(train: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         sets[_PREFIXES[name]] = arrays = _as_arrays(given[name], f"split[{name!r}]")
         if _row_form(arrays) != _row_form(train):
             raise ValueError(
-                f"split[{name!r}] must have the structure of data, and rows of the same shapes "
-                "and kinds of number."
+                f"split[{name!r}] must have the structure of {source}, and rows of the same "
+                f"shapes and kinds of number: {_described(train)}. It has {_described(arrays)}."
             )
     return sets
 
 
 def _row_form(arrays: Any) -> Any:
     leaves, structure = jax.tree.flatten(arrays)
-    return structure, [(leaf.shape[1:], leaf.dtype) for leaf in leaves]
+    return structure, [(leaf.shape[1:], _disk.dtype_of(leaf)) for leaf in leaves]
+
+
+def _described(arrays: Any) -> Any:
+    return jax.tree.map(lambda x: f"{_disk.dtype_of(x)}{list(x.shape[1:])}", arrays)
 
 
 def random_state(name: str, seed: int) -> np.random.RandomState:
@@ -110,8 +175,8 @@ def random_state(name: str, seed: int) -> np.random.RandomState:
     return np.random.RandomState(seed)
 
 
-def _scored_sizes(eval_size: EvalSize, members: Mapping[str, np.ndarray]) -> dict[str, int]:
-    sizes = {prefix: len(rows) for prefix, rows in members.items()}
+def _scored_sizes(eval_size: EvalSize, members: Mapping[str, int]) -> dict[str, int]:
+    sizes = dict(members)
     names = [name for name, prefix in _PREFIXES.items() if prefix in members]
     if not isinstance(eval_size, Mapping):
         eval_size = {} if eval_size is None else dict.fromkeys(names, eval_size)
@@ -153,7 +218,9 @@ def _as_arrays(data: Any, root: str) -> Any:
     arrays = jax.tree.map_with_path(
         lambda path, leaf: _as_array(leaf_name(root, path), leaf),
         data,
-        is_leaf=lambda node: _holds_rows(node) or _densifier(node) is not None,
+        is_leaf=lambda node: (
+            _holds_rows(node) or isinstance(node, Iterator) or bool(_densifier(node))
+        ),
     )
     _require_common_length(arrays, root)
     return arrays
@@ -167,19 +234,27 @@ def _densifier(leaf: Any) -> str | None:
 def _as_array(name: str, leaf: Any) -> Any:
     if method := _densifier(leaf):
         raise TypeError(f"{name} is a sparse matrix. Make it dense with .{method}().")
-    if is_traced(leaf) and jnp.ndim(leaf):
+    if isinstance(leaf, jax.core.Tracer) and jnp.ndim(leaf):
         return leaf
-    given = _as_numbers(name, leaf)
-    dtype = jax.dtypes.canonicalize_dtype(given.dtype)
+    if _disk.is_on_disk(leaf) and leaf.ndim and leaf.dtype.kind in "biufc":
+        for window in _disk.windows(leaf):
+            _narrowed(name, leaf, np.asarray(leaf[window]), window.start)
+        return leaf
+    return _narrowed(name, leaf, _as_numbers(name, leaf))
+
+
+def _narrowed(name: str, leaf: Any, given: np.ndarray, first_row: int = 0) -> np.ndarray:
+    """Rows of `leaf` in JAX's dtype, which must hold them."""
+    dtype = _disk.dtype_of(given)
     with np.errstate(over="ignore"):
         array = given.astype(dtype, copy=False)
     is_float = jnp.issubdtype(dtype, jnp.inexact)
     is_good = np.isfinite(array) if is_float else array == given
     if not is_good.all():
-        where = _first(~is_good)
+        row, *rest = where = _first(~is_good)
         reason = f"does not fit in {dtype}" if np.isfinite(given[where]) else "is not finite"
-        value = str(given[where]).replace("nan", "NaN")
-        raise ValueError(f"{name} has {value} in {_cell(leaf, where)}, which {reason}.")
+        value, cell = str(given[where]).replace("nan", "NaN"), _cell(leaf, (first_row + row, *rest))
+        raise ValueError(f"{name} has {value} in {cell}, which {reason}.")
     return array
 
 
@@ -223,6 +298,8 @@ def _as_numbers(name: str, leaf: Any) -> np.ndarray:
         raise ValueError(f"The rows of {name} differ in length. Pad them to one length.") from None
     _refuse_missing(name, np.ma.getmask(given))
     given = np.asarray(given)
+    if given.ndim == 0 and isinstance(leaf, Iterable) and given.dtype == object:
+        raise TypeError(f"{name} is a {type(leaf).__name__}. {_WRITE_A_SAMPLER}")
     if given.ndim == 0:
         raise ValueError(
             f"{name} must be an array with one row an example, not a {type(leaf).__name__}."

@@ -1,5 +1,6 @@
 """Gradients by finite differences."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from jaxrace._arguments import finite_number, is_traced
-from jaxrace.problems._calls import require_function
+from jaxrace.problems._calls import require_function_of_params
 from jaxrace.problems._points import as_floats
 
 _MOST_UNROLLED = 16
@@ -28,11 +29,12 @@ def central_difference(f: Callable[[Any], Any], h: float | None = None) -> Calla
         >>> float(problems.central_difference(lambda x: x**3, h=0.5)(2.0))
         12.25
     """
-    require_function("f", f, "params")
+    require_function_of_params("f", f)
     if h is not None and not is_traced(h) and finite_number("h", h) <= 0:
         raise ValueError(f"h must be positive, not {h!r}.")
 
-    def gradient(params: Any) -> Any:
+    @functools.wraps(f, assigned=(), updated=())  # so that it asks for the same key or step
+    def gradient(params: Any, **extras: Any) -> Any:
         point, unravel = ravel_pytree(as_floats(params, "params"))
         if jnp.iscomplexobj(point):
             raise TypeError("central_difference needs real parameters.")
@@ -43,7 +45,8 @@ def central_difference(f: Callable[[Any], Any], h: float | None = None) -> Calla
 
         def rise(coordinate: Any) -> jax.Array:
             moves = jnp.arange(point.size) == coordinate
-            high, low = (f(unravel(jnp.where(moves, end, point))) for end in (above, below))
+            ends = (unravel(jnp.where(moves, end, point)) for end in (above, below))
+            high, low = (f(end, **extras) for end in ends)
             return high - low
 
         if point.size <= _MOST_UNROLLED:  # without vmap, which a callback may not support

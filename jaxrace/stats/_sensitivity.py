@@ -5,6 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._result import lookup, ranking, reshape, schema
+from jaxrace._result.lookup import ProblemChoice
 from jaxrace._result.ranking import interquartile_mean
 from jaxrace._result.schema import default_metric
 
@@ -13,7 +14,7 @@ _FEWEST_TO_SPLIT = 8
 
 
 def expected_best(
-    data: xr.Dataset, metric: str | None = None, *, problem: str | int | None = None
+    data: xr.Dataset, metric: str | None = None, *, problem: ProblemChoice = None
 ) -> pd.DataFrame:
     """The score to expect from the best of so many configurations, drawn at random.
 
@@ -47,7 +48,7 @@ def near_best(
     *,
     rtol: float = 0.1,
     atol: float = 0.0,
-    problem: str | int | None = None,
+    problem: ProblemChoice = None,
 ) -> pd.DataFrame:
     """The values of each numeric argument at which an entry can score nearly its best.
 
@@ -80,7 +81,7 @@ def near_best(
 
 
 def shared_costs(
-    data: xr.Dataset, metric: str | None, problem: str | int | None
+    data: xr.Dataset, metric: str | None, problem: ProblemChoice
 ) -> tuple[xr.Dataset, str, np.ndarray, np.ndarray]:
     """One problem's data, the metric, and its last and first costs on the seeds that all met."""
     if not isinstance(data, xr.Dataset):

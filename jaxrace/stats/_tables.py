@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._result import lookup, ranking, reshape, schema
+from jaxrace._result.lookup import ProblemChoice
 from jaxrace._result.ranking import interquartile_mean, select
 from jaxrace._result.schema import (
     TO_TARGET,
@@ -30,7 +31,7 @@ _OVERFLOWED = "overflowed, so it may be frozen"
 
 
 def leaderboard(
-    data: xr.Dataset, metric: str | None = None, *, problem: str | int | None = None
+    data: xr.Dataset, metric: str | None = None, *, problem: ProblemChoice = None
 ) -> pd.DataFrame:
     """The entries of a result's Dataset, best first. See `Result.leaderboard`."""
     data = reshape.as_of_last_step(data)
@@ -99,7 +100,12 @@ def _board(data: xr.Dataset, metric: str | None) -> pd.DataFrame:
     else:
         columns = {metric: ranking.sign(data, metric) * cost}
     columns["configurations"] = np.array([len(group) for group in groups.values()])[entries]
+    if "problem" in data.dims:
+        swept = (x for own in schema.swept_arguments(data, "problems").values() for x in own)
+        columns |= {name: schema.argument_values(data, name, problems) for name in swept}
     columns |= schema.swept_values(data, config)
+    if "step_budget" in data:
+        columns["step_budget"] = schema.budgets(data)[problems, config].max(axis=-1)
     columns["diverged"] = diverged
     if "steps_to_target" in data and metric != "steps_to_target":
         steps = ranking.final_costs(data, "steps_to_target")[problems, config]
@@ -169,7 +175,7 @@ def table(
     metric: str | None = None,
     *,
     by: str | None = None,
-    problem: str | int | None = None,
+    problem: ProblemChoice = None,
 ) -> pd.DataFrame:
     """A metric at some steps for each entry of a result's Dataset. See `Result.table`."""
     data = lookup.one_problem(reshape.as_of_last_step(data), problem)

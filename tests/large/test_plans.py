@@ -35,11 +35,11 @@ def entries(*counts):
 
 @functools.cache
 def groups(problem, counts):
-    options = dict.fromkeys(["keep", "target", "resume"])
+    options = dict.fromkeys(["keep", "target", "stop", "watch", "resume"])
     made = set_up(
         PROBLEMS[problem](), entries(*counts), steps=1, seeds=1, record=1, room=1 << 30, **options
     )
-    return made.merged()[0]
+    return made.requests()[0][0]
 
 
 @settings(max_examples=300)
@@ -54,7 +54,7 @@ def groups(problem, counts):
 def test_every_run_is_placed_once_in_memory_and_evenly(
     problem, counts, seeds, devices, memory, has_kernel
 ):
-    request = Request(np.arange(0, 2001, 200), 0, seeds, False, False)
+    request = Request(np.arange(0, 2001, 200), 0, seeds, False)
     cards = machine.Machine("gpu", has_kernel, devices, 1, memory)
     with steered(light_seconds=0):
         jobs = AcceleratorPlanner(groups(problem, counts), request, cards, memory).jobs()

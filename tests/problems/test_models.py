@@ -78,7 +78,9 @@ def test_the_transformer_cannot_see_the_token_that_it_predicts():
     # Row i has token i changed, and the last row none. Answer j is token 3 + j.
     tokens = np.eye(6, 5, dtype=np.int32)
     logits = np.array(
-        jax.jit(_transformer._logits, static_argnums=2)(random_parameters(problem), tokens, 2)
+        jax.jit(_transformer._logits, static_argnums=(2, 3))(
+            random_parameters(problem), tokens, 2, 2
+        )
     )
     moved = np.abs(logits[:5] - logits[5]).max(axis=-1) > 1e-6
     np.testing.assert_array_equal(moved, np.arange(5)[:, None] < 3 + np.arange(3))

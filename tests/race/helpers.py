@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 from jaxrace._runtime.plan import steered
 
@@ -28,6 +29,17 @@ def tiled(**choices):
 def planned_for(platform, has_kernel=False, **choices):
     """Plan as for an accelerator, whatever the device."""
     return tiled(platform=platform, has_kernel=has_kernel, **choices)
+
+
+def in_slices():
+    return tiled(call_seconds=1e-6)
+
+
+def as_on_a_card():
+    return planned_for("gpu")
+
+
+ON_EVERY_PATH = pytest.mark.parametrize("path", [lanes_path, plain_path, in_slices, as_on_a_card])
 
 
 def plain_loop(f, start, optimizer, steps, noise=None):

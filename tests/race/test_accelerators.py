@@ -18,7 +18,6 @@ import jaxrace
 from jaxrace import Problem, log_grid, problems, race, sweep
 from jaxrace._compiler import cache, kernel, kernel_math, loop
 from jaxrace._compiler.graph import from_jaxpr
-from jaxrace._compiler.program import Records
 
 has_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Mosaic GPU needs JAX 0.11")
 
@@ -163,7 +162,8 @@ def stand_in(fault=None):
         if fault == "reuses the first step's noise":
             drawn = jax.tree.map(lambda x: jnp.broadcast_to(x[..., :1], x.shape), drawn)
         plain = program._replace(tile=program.block)
-        end, (scores, path) = loop.in_tiles(plain, constants, rows, run, seeds, drawn, time)
+        end, records = loop.in_tiles(plain, constants, rows, run, seeds, drawn, time)
+        scores, path, *_ = records
         ((new,), (old,)) = end.state.parts, run.state.parts
         if fault == "leaves the parameters":
             new = [old[0], *new[1:]]
@@ -181,7 +181,9 @@ def stand_in(fault=None):
             end = end._replace(
                 status=end.status._replace(diverged=end.step + 0 * end.status.diverged)
             )
-        return end._replace(state=end.state._replace(parts=[new])), Records(scores, path)
+        return end._replace(state=end.state._replace(parts=[new])), records._replace(
+            scores=scores, params=path
+        )
 
     return mock.Mock(advance=advance)
 

@@ -54,7 +54,7 @@ MISTAKES = [
     ("'Mine': learning_rate", lambda: race(BOWL, rates([0.1, -1.0]), steps=1)),
     *[
         ("steps must be a positive whole", lambda s=s: race(BOWL, SGD, steps=s))
-        for s in (0, -1, 2.5, "9", True, None, np.nan, np.inf)
+        for s in (0, -1, 2.5, "9", True, np.nan, np.inf)
     ],
     *[
         ("seeds must be a positive whole", lambda s=s: race(BOWL, SGD, steps=1, seeds=s))

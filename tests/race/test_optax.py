@@ -13,7 +13,8 @@ from race.helpers import losses, rosenbrock
 
 import jaxrace
 from jaxrace import Problem, Sweep, _random, race, sweep
-from jaxrace._compiler.groups import trace_entry, trace_problems
+from jaxrace._budgets import Budgets
+from jaxrace._compiler.groups import Brief, trace_entry, trace_problems
 from jaxrace._compiler.trace import Afresh
 
 STEPS = 6
@@ -201,10 +202,10 @@ def test_numeric_arguments_are_traced_and_mean_what_plain_ones_do(name):
 
     def traced_by(function):
         entry = sweep(function, **{**arguments_of(factory), **numbers})
-        (problems,) = trace_problems(
-            Sweep(lambda: Problem.from_function(f, START)), 0, [], Afresh()
-        )
-        (group,) = trace_entry(problems, name, entry, 0, 1, Afresh())
+        brief = Brief({name: entry}, Budgets.of(1, [name]), None, False, Afresh())
+        problem = Sweep(lambda: Problem.from_function(f, START))
+        (problems,) = trace_problems(problem, 0, None, brief)
+        (group,) = trace_entry(problems, name, 0, brief)
         return len(group.hypers)
 
     assert traced_by(factory) == len(numbers.keys() - static)

@@ -7,7 +7,7 @@ import jaxrace
 @pytest.fixture
 def race(monkeypatch):
     fake = scripted.Race()
-    monkeypatch.setattr("jaxrace._tuning.history.race", fake)
+    monkeypatch.setattr("jaxrace._tuning.races.race", fake)
     return fake
 
 

@@ -53,7 +53,7 @@ class Race:
 
     def __call__(self, problem, entries, *, steps, seeds, progress, **options):
         self.options.append(options)
-        finals = []
+        finals, steps = [], steps.shortened(next(iter(steps.by_entry.values())))
         for name, sweep in entries.items():
             for arguments in map(sweep.arguments, range(sweep.size)):
                 ends = map(entries[name].factory(**arguments), seeds)

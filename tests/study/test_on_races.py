@@ -160,7 +160,7 @@ def test_tuning_scores_only_what_it_needs(classifier, monkeypatch, metric, neede
         scored.append({name for name, x in result.data.items() if "step" in x.dims})
         return result
 
-    monkeypatch.setattr("jaxrace._tuning.history.race", race)
+    monkeypatch.setattr("jaxrace._tuning.races.race", race)
     study = jaxrace.compare(classifier, jaxrace.sgd(0.5), steps=10, seeds=2, metric=metric)
     assert scored == [needed, set(classifier.evaluate(classifier.start))]
     whole = jaxrace.race(classifier, jaxrace.sgd(0.5), steps=10, seeds=2, record=1)
