@@ -54,13 +54,13 @@ class Workload:
     rate_range: tuple = (1e-5, 1e-3)
     programs: list = field(default_factory=list)
 
-    def race(self):
+    def race(self, **options):
         rates = jaxrace.log_grid(*self.rate_range, self.rates)
         entries = {
             name: jaxrace.sweep(factory, learning_rate=rates)
             for name, factory in optimizers(self.library).items()
         }
-        settings = {"steps": self.steps, "seeds": self.seeds, "record": self.records}
+        settings = {"steps": self.steps, "seeds": self.seeds, "record": self.records, **options}
         return jaxrace.race(self.problem(), entries, keep="none", progress=False, **settings)
 
     def baseline(self, inputs=None):
@@ -112,6 +112,58 @@ class Landscape(Workload):
 
     def starts(self):
         return np.tile(np.float32(self.start), (self.seeds, 1))
+
+
+@dataclass(kw_only=True)
+class Keyed(Landscape):
+    """Random weights. The baseline draws them ahead, and is scored on 256 draws as a race is."""
+
+    @staticmethod
+    def weighted(p, normals):
+        weights = 1 + 0.05 * normals
+        return weights[0] * (1 - p[0]) ** 2 + weights[1] * 100 * (p[1] - p[0] ** 2) ** 2
+
+    def problem(self):
+        def f(p, key):
+            return self.weighted(p, jax.random.normal(key, (2,)))
+
+        return jaxrace.Problem.from_function(f, self.start)
+
+    def gradient(self, params, normals, data):
+        return jax.value_and_grad(self.weighted)(params, normals)
+
+    def score(self, params, data):
+        normals = jax.random.normal(jax.random.key(0), (256, 2))
+        return jax.vmap(self.weighted, (None, 0))(params, normals).mean()[None]
+
+    def race_inputs(self):
+        keys = _random.as_jax_key(self.race_draws(_random.Needs(key=True)).key)
+        return self.starts(), jax.vmap(jax.vmap(lambda key: jax.random.normal(key, (2,))))(keys)
+
+
+@dataclass(kw_only=True)
+class Moving(Landscape):
+    """A valley that drifts, and is back where it began at every record point."""
+
+    def f(self, p, step):
+        return rosenbrock(p - 0.1 * jnp.sin(2 * np.pi * self.records / self.steps * step))
+
+    def problem(self):
+        return jaxrace.Problem.from_function(self.f, self.start, noise=NOISE)
+
+    def gradient(self, params, drawn, data):
+        loss, grads = jax.value_and_grad(self.f)(params, drawn[2])
+        return loss, grads + NOISE * drawn[:2]
+
+    def inputs(self):
+        return self.with_steps(*super().inputs())
+
+    def race_inputs(self):
+        return self.with_steps(*super().race_inputs())
+
+    def with_steps(self, starts, noise):
+        steps = jnp.broadcast_to(jnp.arange(self.steps)[:, None], (self.seeds, self.steps, 1))
+        return starts, jnp.concatenate([noise, steps], axis=-1)
 
 
 @dataclass(kw_only=True)

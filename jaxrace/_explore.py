@@ -16,7 +16,7 @@ from jaxrace._race import race
 from jaxrace._result import lookup
 from jaxrace._result.display import NOT_MATH
 from jaxrace._result.result import Result
-from jaxrace._sweep import Distribution, Sweep, axis, fixed, sweep
+from jaxrace._sweep import Distribution, Sweep, axis, fixed, given, sweep
 from jaxrace._tuning.options import Entries, as_entries
 from jaxrace._values import cell, distinct_labels, to_python
 from jaxrace.plot._animation import LivePicture
@@ -157,7 +157,10 @@ class _Dials:
 
     def _one_value_sweep(self, factory: Any, values: Mapping[str, Any]) -> Sweep:
         """Swept values are traced, so they can change without a new program. Constants cannot."""
-        constants = {name: fixed(value) for name, value in self._sweep.constants.items()}
+        constants: dict[str, Any] = {
+            name: fixed(value) for name, value in self._sweep.constants.items()
+        }
+        constants |= {name: given(source) for name, source in self._sweep.given.items()}
         return sweep(factory, **constants | {name: axis([value]) for name, value in values.items()})
 
     def _add(self, name: str, kind: Any, **options: Any) -> None:

@@ -187,3 +187,14 @@ def test_drives_an_optimizer_from_step_zero(sgd):
 
     swept = jax.vmap(updates)(jnp.array([0.0, 2.0]))
     assert swept.tolist() == [[-1, -1, -1, -1], [0, -0.5, -1, -1]]
+
+
+def test_wsd_is_two_of_optaxs_lines_and_refuses_an_overlap():
+    pieces = [optax.linear_schedule(0.1, 2, 10), optax.linear_schedule(2, 0.5, 30)]
+    times = np.arange(120)
+    found = jax.vmap(schedules.wsd(2, 10, 100, 30, start=0.1, end=0.5))(times)
+    np.testing.assert_allclose(
+        found, jax.vmap(optax.join_schedules(pieces, [70]))(times), rtol=1e-6
+    )
+    with pytest.raises(ValueError, match="overlap"):
+        schedules.wsd(1, 10, 100, 91)

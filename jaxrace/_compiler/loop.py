@@ -205,7 +205,7 @@ def _through_time(
             return tile.advance_watched(run, drawn_at(run.step))
 
         skipped = run, [jnp.full_like(x, np.nan) for x in blank.watched]
-        if program.stride:
+        if program.stride or program.in_lanes:
             return jax.tree.map(functools.partial(jnp.where, is_due), take(), skipped)
         return lax.cond(is_due, take, lambda: skipped)
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 
 from jaxrace._arguments import finite_number, whole_number
 from jaxrace._values import SETS
@@ -84,7 +85,14 @@ def prepare(
 
 
 def _on_device(arrays: Any, rows: np.ndarray) -> Any:
-    rows = np.sort(rows)
+    rows, leaves = np.sort(rows), jax.tree.leaves(arrays)
+    size = len(rows) * sum(leaf[:1].nbytes for leaf in leaves if _disk.is_on_disk(leaf))
+    if size > psutil.virtual_memory().total // 2:
+        raise MemoryError(
+            f"{len(rows):,} examples on disk take {size / 1e9:,.1f} GB, and would have to be in "
+            "memory: only minibatches are read as they are needed. Give a batch_size, and a small "
+            "validation set with split=, or score a sample with eval_size=."
+        )
     return jax.tree.map(lambda x: jax.device_put(_disk.take(x, rows, _disk.dtype_of(x))), arrays)
 
 

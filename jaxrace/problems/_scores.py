@@ -17,7 +17,7 @@ from jaxrace.problems._metrics import Metric, Scored, from_aux
 if TYPE_CHECKING:
     from jaxrace.problems._problem import Problem
 
-_DRAWS_AT_ONCE = 16  # a vector's worth, in about the memory of a few gradients
+_DRAWS_AT_ONCE = 8  # in about the memory of a few gradients; 16 were no faster
 
 
 def directed(
@@ -55,10 +55,7 @@ def _batch_scores(problem: "Problem", model: tuple[Any, Any], batch: Any) -> Ord
 
 def _function_scores(problem: "Problem", params: Any, key: Any, step: Any) -> Scored:
     def mean(is_keyed: bool, function: Callable[[Any], Any]) -> Any:
-        if not is_keyed:
-            return function(None)
-        keys = jax.random.split(key, problem.draws or 1)
-        return jax.tree.map(jnp.mean, jax.lax.map(function, keys, batch_size=_DRAWS_AT_ONCE))
+        return _mean(function, key, problem.draws or 1) if is_keyed else function(None)
 
     def loss(params: Any) -> jax.Array:
         return mean(
@@ -79,6 +76,18 @@ def _function_scores(problem: "Problem", params: Any, key: Any, step: Any) -> Sc
         )
         found.append((("grad_norm", "lower"), _stationarity(problem, params, slope)))
     return found
+
+
+def _mean(function: Callable[[Any], Any], key: Any, count: int) -> Any:
+    """Over so many keys, a few at a time."""
+    width = max(size for size in range(1, _DRAWS_AT_ONCE + 1) if count % size == 0)
+
+    def share(keys: Any) -> Any:
+        # Written out, the sum is vectorised across a race's runs. XLA's own is not.
+        return jax.tree.map(lambda x: sum(jnp.unstack(x)) / count, jax.vmap(function)(keys))
+
+    shares = jax.lax.map(share, jax.random.split(key, count).reshape(-1, width))
+    return jax.tree.map(jnp.sum, shares)
 
 
 def _stationarity(problem: "Problem", params: Any, slope: Any) -> jax.Array:

@@ -102,7 +102,11 @@ def _board(data: xr.Dataset, metric: str | None) -> pd.DataFrame:
     columns["configurations"] = np.array([len(group) for group in groups.values()])[entries]
     if "problem" in data.dims:
         swept = (x for own in schema.swept_arguments(data, "problems").values() for x in own)
-        columns |= {name: schema.argument_values(data, name, problems) for name in swept}
+        columns |= {
+            name: schema.argument_values(data, name, problems)
+            for name in swept
+            if data[name].ndim == 1
+        }
     columns |= schema.swept_values(data, config)
     if "step_budget" in data:
         columns["step_budget"] = schema.budgets(data)[problems, config].max(axis=-1)

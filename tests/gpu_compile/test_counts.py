@@ -93,6 +93,20 @@ def test_models_are_one_loop_of_known_length(card, make):
     assert_known_lengths(loop)
 
 
+def test_a_watched_language_model_that_stops_has_known_lengths():
+    model = problems.language_model(context=8, width=16, depth=1, held_out=99)
+    options = {"target": 2.0, "stop": True, "watch": lambda s: {"size": optax.tree.norm(s.grads)}}
+    _, (loop,) = compiled("H100", model, five(5)["Adam"], steps=250, seeds=3, **options)
+    assert_known_lengths(loop)
+
+
+def test_the_kernel_takes_a_function_of_the_step_that_stops_on_its_gradient():
+    problem = Problem.from_function(lambda p, step: jnp.sum((p - step / 99) ** 2), (1, 2))
+    options = {"steps": 100_000, "target": ("grad_norm", 1e-3), "stop": True}
+    plan, _ = compiled("H100", problem, five(500)["Adam"], **options)
+    assert plan.paths == {"adam": "kernel"}
+
+
 @pytest.mark.parametrize(
     "options",
     [{"steps": 2000, "record": 1}, {"steps": 250, "record": 100}, {"steps": 2003, "record": [7]}],

@@ -119,19 +119,21 @@ def test_every_operation_lowers_on_vectors_and_on_scalars():
 
 
 @has_mosaic
-@pytest.mark.parametrize(("rates", "seeds"), [(3, 2), (1, 4)])
-def test_the_kernel_in_the_gpu_interpreter_gives_the_race(rates, seeds, caplog, cpu):
+@pytest.mark.parametrize(("rates", "seeds", "stop"), [(3, 2, False), (1, 4, True)])
+def test_the_kernel_in_the_gpu_interpreter_gives_the_race(rates, seeds, stop, caplog, cpu):
     from jax.experimental.pallas import mosaic_gpu
 
     from jaxrace._compiler import mosaic
 
     weights = np.float32([1, 10])
-    problem = Problem.from_function(lambda p: weights @ p**2, (2.0, -1.0), noise=0.5)
+    problem = Problem.from_function(
+        lambda p, step: weights @ p**2 + step / 9, (2.0, -1.0), noise=0.5
+    )
     entries = {
         "Adam": sweep(optax.adam, learning_rate=log_grid(0.3, 1, rates)),
         "Nesterov": sweep(jaxrace.nesterov, learning_rate=log_grid(1e6, 0.01, rates)),
     }
-    settings = {"steps": 5, "seeds": seeds, "record": [2], "target": 6.0}
+    settings = {"steps": 5, "seeds": seeds, "record": [2], "target": 6.0, "stop": stop}
     expected = race(problem, entries, **settings).data
     advance = loop.advance
 
