@@ -9,6 +9,7 @@ import functools
 import sys
 
 import jax
+import models
 import timing
 import workloads
 from workloads import Landscape, Network, sliced
@@ -49,6 +50,17 @@ ROWS = {
     "Rosenbrock, 100-D": (large(100, 256, 2000), "warm", "1×"),
     "Rosenbrock, 10,000-D": (large(10_000, 16, 500), "warm", "1×"),
 }
+for rates, seeds in (64, 4), (50, 6), (20, 5), (3, 3):
+    long = functools.partial(Landscape, rates=rates, seeds=seeds, steps=300_000, records=100)
+    ROWS[f"Long, {rates} × {seeds}"] = long, "warm", "3×"
+for kind, table in ("Model", models.FITTED), ("Unseen", models.UNSEEN):
+    for name, (factory, rates, seeds, steps, target) in table.items():
+        sizes = {"rates": rates, "seeds": seeds, "steps": steps, "records": 5}
+        ROWS[f"{kind}: {name}"] = (
+            functools.partial(Network, factory=factory, **sizes),
+            "warm",
+            target,
+        )
 ROWS = {name: timing.Row(*row) for name, row in ROWS.items()}
 
 if __name__ == "__main__":

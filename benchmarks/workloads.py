@@ -173,7 +173,7 @@ class Network(Workload):
 
     def __post_init__(self):
         self.model = self.factory()  # Loading the data is no part of either side's time.
-        self.draw_starts = jax.jit(jax.vmap(self.model.init))
+        self.draw_starts = jax.jit(jax.vmap(lambda key: self.model.initial(key)[0]))
 
     def problem(self):
         return self.model

@@ -23,7 +23,7 @@ from jaxrace._runtime.plan import (
     steering,
     step_seconds,
 )
-from jaxrace._runtime.timeline import Timeline, cut
+from jaxrace._runtime.timeline import Timeline, cut, even
 
 _MOST_PARTS = 8
 _SHORTEST_CALL_SECONDS = 0.01  # long enough to hide Python's share of a call
@@ -47,7 +47,7 @@ class CpuPlanner(Planner):
 
     def family_jobs(self, family: Members) -> list[Job]:
         light = self._light_tiles(family)
-        tiles = light or [(members, self._tile(members)) for members in self._bundles(family)]
+        tiles = light or _with_common_seeds([(x, self._tile(x)) for x in self._bundles(family)])
         blocks = self._blocks(tiles, may_grow=family[0].path == "lanes" and not light)
         time = self._timeline(family, tiles, blocks, coarse=bool(light))
 
@@ -97,6 +97,9 @@ class CpuPlanner(Planner):
     def _bundles(self, family: Members) -> list[Members]:
         """Groups of like size share a program where that spares compiling a model again."""
         first, room = family[0], min(_JOB_BYTES, self.memory)
+        # A few runs in lanes wait on their own last step, and meanwhile another part's can go on.
+        if first.path == "lanes" and rows_of(family) * self._most_seeds <= _VECTOR:
+            return [family[i : i + _MOST_PARTS] for i in range(0, len(family), _MOST_PARTS)]
         if first.is_alone or first.path == "lanes" or first.group.problems.shared is None:
             return [[each] for each in family]
         bundles: list[list[Estimate]] = []
@@ -123,14 +126,15 @@ class CpuPlanner(Planner):
             runs = min(_L2_BYTES // state, 1024)
         runs = max(1, min(runs, self.memory // max(1, sum(x.working_bytes for x in members))))
         if in_lanes and rows < min(seeds, _VECTOR):
-            across = _power_of_two(seeds, runs, least=_VECTOR)
-            return Shape(_power_of_two(rows, runs // across), across)
-        most_rows = runs
-        if not in_lanes:  # Workers that lack seeds share the rows.
-            sharers = pieces(self.machine.workers, self.request.seeds)
-            most_rows = min(runs, 1 << (pieces(rows, sharers) - 1).bit_length())
-        across = _power_of_two(rows, most_rows, least=_VECTOR if in_lanes else 1)
-        return Shape(across, _power_of_two(seeds, runs // across), rows_last=in_lanes)
+            across = _in_vectors(seeds, runs)
+            return Shape(even(rows, runs // across), across)
+        if in_lanes:
+            across = _in_vectors(rows, runs)
+            return Shape(across, even(seeds, runs // across), rows_last=True)
+        # Workers that lack seeds share the rows.
+        sharers = pieces(self.machine.workers, self.request.seeds)
+        across = _power_of_two(rows, min(runs, 1 << (pieces(rows, sharers) - 1).bit_length()))
+        return Shape(across, _power_of_two(seeds, runs // across))
 
     def _blocks(self, tiles: Tiles, may_grow: bool) -> list[Shape]:
         """Each bundle's runs for one call: whole tiles, with the same seeds for all bundles."""
@@ -215,6 +219,23 @@ def _stacked(members: Members) -> tuple[tuple[int, ...], ...]:
         leaves = {name: i for i, name in enumerate(step.inputs["state"]) if not group.same[i]}
         found.append(tuple(leaves.get(name, -1) for name in step.outputs.get("operands", ())))
     return tuple(found) if len(found) > 1 and all(min(x, default=-1) >= 0 for x in found) else ()
+
+
+def _with_common_seeds(tiles: Tiles) -> Tiles:
+    """Bundles share their draws, so each tile's seeds must divide the most that any has."""
+    most = max(tile.seeds for _, tile in tiles)
+    divisors = [count for count in range(1, most + 1) if most % count == 0]
+    return [
+        (members, tile._replace(seeds=max(x for x in divisors if x <= tile.seeds)))
+        for members, tile in tiles
+    ]
+
+
+def _in_vectors(count: int, most: int) -> int:
+    """The size of the fewest equal tiles of whole vectors, whose spare lanes cost nothing."""
+    if min(count, most) < _VECTOR:
+        return _power_of_two(count, most, least=_VECTOR)
+    return _VECTOR * even(pieces(count, _VECTOR), most // _VECTOR)
 
 
 def _power_of_two(count: int, most: int, least: int = 1) -> int:

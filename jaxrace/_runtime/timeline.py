@@ -69,7 +69,7 @@ def cut(
     Its sizes are rounded up, the more so if `coarse`, so that similar races share a program.
     """
     record = whole[whole >= first] - first
-    length = _even(int(record[-1]), max(most_steps, 1))
+    length = even(int(record[-1]), max(most_steps, 1))
     densest = int((record.searchsorted(record + length, "right") - np.arange(len(record))).max())
     if densest > most_records:
         length = max(1, length * most_records // densest)
@@ -111,12 +111,12 @@ def in_strides(
     stride = Stride(
         steps, is_masked, bool(is_skipped[best]) or not is_masked, steps >= int(gaps[-1])
     )
-    count = _even(int(segments[best]), max(2, min(most_steps // steps + 1, most_records)))
+    count = even(int(segments[best]), max(2, min(most_steps // steps + 1, most_records)))
     count = _round_up(count, True) if coarse else count
     return Timeline(whole, count * steps, count, stride)
 
 
-def _even(total: int, most: int) -> int:
+def even(total: int, most: int) -> int:
     """The size of the fewest equal pieces, of at most `most`, that cover `total`."""
     return -(-total // -(-total // most))
 
