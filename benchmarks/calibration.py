@@ -2,6 +2,7 @@
 
 python benchmarks/calibration.py           # made-up scores, whose truth is known
 python benchmarks/calibration.py --races   # whole calls of `compare` on copies of one optimizer
+python benchmarks/calibration.py --twins   # the same, where copies differ in their luck in tuning
 """
 
 import argparse
@@ -15,6 +16,7 @@ from jaxrace import log_uniform, problems, stats, sweep
 
 SEEDS = (5, 6, 8, 12, 16, 32, 64)
 REPEATS, SUITE_REPEATS, RACE_REPEATS = 4000, 400, 500
+TWIN_REPEATS = 100
 HUGE = 400_000
 
 
@@ -149,7 +151,50 @@ def race_copies():
     table("`compare` names a winner", rows, share, (16,))
 
 
+def twins():
+    """One optimizer twice. Its arguments come in another order, and so meet other trials."""
+
+    def adam(learning_rate, fast, slow, eps):
+        return jaxrace.adam(jaxrace.schedules.cosine(learning_rate, 100), 1 - fast, 1 - slow, eps)
+
+    def noisier(**arguments):
+        return optax.chain(optax.add_noise(2.0, 0.0, key=0), adam(**arguments))
+
+    def studies(rival=adam, rates=(1e-3, 100), **options):
+        ends = {"learning_rate": rates, "fast": (0.01, 1), "slow": (1e-3, 1), "eps": (1e-8, 10)}
+        ranges = {name: log_uniform(*pair) for name, pair in ends.items()}
+        entries = {"a": sweep(adam, **ranges), "b": sweep(rival, **dict(reversed(ranges.items())))}
+        limits = {name: pair for name, pair in ends.items() if name != "learning_rate"}
+        for repeat in range(TWIN_REPEATS):
+            given = {"seeds": range(100 * repeat, 100 * repeat + 16), "sample_seed": repeat}
+            yield jaxrace.compare(
+                problems.bowl(noise=0.5), entries, steps=100, limits=limits, **given, **options
+            )
+
+    rows = {
+        "Twins, Sobol": {"search": "sobol"},
+        "Twins, adaptive": {},
+        "The same, with 64 fresh seeds": {"report_seeds": 64},
+        "The same, with 8": {"report_seeds": 8},
+        "One has three times the noise": {"rival": noisier},
+        "Rates too low, `widen=False`": {"rates": (1e-4, 0.03), "widen": False},
+        "Rates too low": {"rates": (1e-4, 0.03)},
+    }
+    print("| Study | Names a winner | Warns of a rate on an edge |\n|---|---|---|")
+    for name, options in rows.items():
+        found = [
+            (
+                x.verdict("a", "b").winner is not None,
+                any("still improving" in w for w in x.warnings),
+            )
+            for x in studies(**options)
+        ]
+        print("| {} | {:.0f} | {:.0f} |".format(name, *100 * np.mean(found, axis=0)), flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--races", action="store_true", help="run whole comparisons")
-    (race_copies if parser.parse_args().races else simulate)()
+    parser.add_argument("--twins", action="store_true", help="run comparisons with tuning's luck")
+    arguments = parser.parse_args()
+    (twins if arguments.twins else race_copies if arguments.races else simulate)()

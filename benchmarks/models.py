@@ -1,4 +1,4 @@
-"""Models as users write them. The planner's constants were fitted on `FITTED`, never on `UNSEEN`."""
+"""Models as users write them. The planner was tuned on `FITTED`, and never on `UNSEEN`."""
 
 import itertools
 

@@ -97,6 +97,12 @@ def as_record(record: Any, steps: int) -> Sequence[int] | np.ndarray:
     return sorted(wanted | {0, steps})
 
 
+def as_array(labels: Any) -> np.ndarray:
+    if isinstance(labels, range):
+        return np.arange(labels.start, labels.stop, dtype=np.int64)
+    return np.asarray(labels, np.int64)
+
+
 def as_targets(target: Any, stop: Any, problems: Iterable[str]) -> dict[str, Target | None]:
     """Each problem's target, from one for all or a dict with one for each."""
     names = list(problems)

@@ -1,6 +1,5 @@
 """A race, checked and traced: all that can be refused or known before anything compiles."""
 
-import bisect
 import functools
 import itertools
 import math
@@ -13,13 +12,13 @@ import numpy as np
 import optax
 
 import jaxrace
-from jaxrace import _options
+from jaxrace import _options, _record
 from jaxrace._algorithm import Target
-from jaxrace._arguments import as_real
 from jaxrace._budgets import Budgets
 from jaxrace._compiler.cache import Settings
 from jaxrace._compiler.digest import digest
-from jaxrace._compiler.groups import Brief, Group, ProblemGroup, merge, trace_entry, trace_problems
+from jaxrace._compiler.grouping import Brief, trace_entry, trace_problems
+from jaxrace._compiler.groups import Group, ProblemGroup, merge
 from jaxrace._compiler.hazards import Hazard
 from jaxrace._compiler.trace import Afresh
 from jaxrace._fingerprint import fingerprint
@@ -33,7 +32,7 @@ from jaxrace._result.names import (
     Output,
     check_names,
 )
-from jaxrace._runtime import cost, outputs
+from jaxrace._runtime import outputs
 from jaxrace._runtime.plan import Request
 from jaxrace._runtime.source import starting_loss
 from jaxrace._sweep import Sweep
@@ -46,11 +45,6 @@ if TYPE_CHECKING:
 
     from jaxrace._resume import Trunk
 
-_RECORD_COUNTS = 5, 10, 20, 25, 50, 100  # these give round steps
-# Scoring an example takes a forward pass, which is about a third of training on one.
-_SCORED_PER_TRAINED = 2
-_CHEAP_SCORE = 1000  # work like a small function's, which is scored at every step
-_TARGET_RATIO = 1.1
 _SMALL_COORDINATES = 16
 _SMALL_RACE_BYTES = 64 << 20
 
@@ -288,16 +282,18 @@ def set_up(
     _refuse_too_large(math.prod(runs) * 12, runs, 2, room)
 
     brief = Brief(sweeps, budgets, watch, bool(stop), Afresh())
-    field = _trace(problems, isinstance(problem, Problem), _as_array(labels), targets, brief)
+    field = _trace(
+        problems, isinstance(problem, Problem), _options.as_array(labels), targets, brief
+    )
     groups, trunk = field.groups, None
     is_small = _is_small(field, field.budgets[-1])
     if record is None:
         is_whole = is_small and watch is None and all(each.is_exact for each in field.titles)
-        record = "all" if is_whole else _default_record(groups, field.budgets)
-    pieces = _record_pieces(record, field.budgets)
+        record = "all" if is_whole else _record.default(groups, field.budgets)
+    pieces = _record.pieces(record, field.budgets)
     count = sum(map(len, pieces))
     _refuse_too_large(math.prod(runs) * count * 4, runs, count, room)
-    steps_recorded = np.concatenate(list(map(_as_array, pieces)))
+    steps_recorded = np.concatenate(list(map(_options.as_array, pieces)))
     if resume is not None:
         from jaxrace._resume import Trunk
 
@@ -389,48 +385,6 @@ def _is_small(field: Field, steps: int) -> bool:
     return is_landscape and math.prod(field.runs) * (steps + 1) * each_step <= _SMALL_RACE_BYTES
 
 
-def _record_pieces(record: Any, budgets: Sequence[int]) -> list[Any]:
-    """The steps to record. A count is for each budget, whose own begin after the next shorter."""
-    if as_real(record) is None:
-        points = _options.as_record(record, budgets[-1])
-        return [points if isinstance(points, range) else np.union1d(points, budgets)]
-    pairs = zip([-1, *budgets], (_options.as_record(record, x) for x in budgets), strict=False)
-    return [points[bisect.bisect(points, shorter) :] for shorter, points in pairs]
-
-
-def _default_record(groups: Sequence[Group], budgets: Sequence[int]) -> Any:
-    most = _RECORD_COUNTS[-1]
-
-    def points(count: int) -> np.ndarray:
-        return np.concatenate(list(map(_as_array, _record_pieces(count, budgets))))
-
-    if any(group.aimed and not group.aims_every_step for group in groups):
-        # Arrivals are seen only at these steps, so early ones lie closer together.
-        early = np.floor(_TARGET_RATIO ** np.arange(math.log(budgets[-1], _TARGET_RATIO)))
-        early = early[early * (_TARGET_RATIO - 1) < budgets[-1] / most]
-        return np.union1d(early.astype(np.int64), points(most))
-    shares = [(x.steps, _scores_per_step(x)) for x in groups if not x.rules.scored_every_step]
-    # Where a score costs less than a step, every step can be scored.
-    limits = {(steps, steps * share) for steps, share in shares if share < 1}
-
-    def is_affordable(count: int) -> bool:
-        recorded = points(count)
-        return all(max(count, int((recorded < steps).sum())) < passes for steps, passes in limits)
-
-    return next(filter(is_affordable, reversed(_RECORD_COUNTS)), _RECORD_COUNTS[0])
-
-
-def _scores_per_step(group: Group) -> float:
-    """How many times a run could be scored for the cost of one step."""
-    if not (examples := dict(group.problems.examples)):
-        step, score = (
-            sum(cost.of(x).work for x in group.graphs_for(role)) for role in ("step", "score")
-        )
-        return math.inf if score <= _CHEAP_SCORE else step / score
-    scored = sum(count for count, _ in examples.values())
-    return _SCORED_PER_TRAINED * group.problems.examples_a_step / scored
-
-
 def _refuse_too_large(
     size: int, runs: Sequence[int], records: int, room: int, watched: Sequence[Output] = ()
 ) -> None:
@@ -460,12 +414,6 @@ def _own_rankings(field: Field) -> list[str] | None:
 
 def _distinct(facts: Iterable[dict[str, Any]]) -> list[dict[str, Any]] | None:
     return list({repr(fact): fact for fact in facts if fact}.values()) or None
-
-
-def _as_array(labels: Any) -> np.ndarray:
-    if isinstance(labels, range):
-        return np.arange(labels.start, labels.stop, dtype=np.int64)
-    return np.asarray(labels, np.int64)
 
 
 def _size(sweeps: Mapping[str, Sweep]) -> int:

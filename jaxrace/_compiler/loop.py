@@ -227,9 +227,9 @@ def _through_time(
             status = jax.tree.map(functools.partial(jnp.where, recorded), status, run.status)
         else:
             # A run that stopped between record points has yet to be scored there.
-            is_wanted = (
-                run.status.alive.any() if rules.stops and rules.aims_every_step else is_going
-            )
+            # Lanes share their block with other tiles, and so with checkpoints that show them.
+            scores_stopped = rules.stops and (rules.aims_every_step or program.in_lanes)
+            is_wanted = run.status.alive.any() if scores_stopped else is_going
             status, records = lax.cond(
                 recorded & is_wanted, observe, lambda: (run.status, blank._replace(watched=[]))
             )

@@ -128,6 +128,11 @@ def steps_taken(data: xr.Dataset) -> np.ndarray:
     return np.fmin(budgets(data), per_run(data, "steps_to_target")).astype(np.int64)
 
 
+def adaptive_entries(data: xr.Dataset) -> list[str]:
+    """Those of a tuning whose trials were chosen by how earlier ones ended."""
+    return json.loads(data.attrs.get("adaptive", "[]"))
+
+
 def watched_names(data: xr.Dataset) -> list[str]:
     return [name for name in json.loads(data.attrs.get("watched", "[]")) if name in data]
 

@@ -29,6 +29,7 @@ _MOST_PARTS = 8
 _SHORTEST_CALL_SECONDS = 0.01  # long enough to hide Python's share of a call
 _SHARE_FOR_DRAWS = 0.02
 _COMPILE_SECONDS = 0.4  # of padding, that a second program would cost too
+_STUDY_TILE = Shape(4, 1)  # two for a batch of an adaptive search, and little padding for finalists
 _LIGHT_CALLS = 64
 _MOST_BLOCKS = 16  # in a job, so that its progress can be stored every few seconds
 _BUFFER_BYTES = 8 << 20  # for the draws, and for the records, of one call
@@ -46,7 +47,8 @@ class CpuPlanner(Planner):
         return (work * 3e-11, operations * 4e-8) if path == "vmap" else (work * 1e-11, work * 2e-10)
 
     def family_jobs(self, family: Members) -> list[Job]:
-        light = self._light_tiles(family)
+        in_study = steering.get().is_one_of_many and family[0].path == "vmap"
+        light = None if in_study else self._light_tiles(family)
         tiles = light or _with_common_seeds([(x, self._tile(x)) for x in self._bundles(family)])
         blocks = self._blocks(tiles, may_grow=family[0].path == "lanes" and not light)
         time = self._timeline(family, tiles, blocks, coarse=bool(light))
@@ -131,6 +133,14 @@ class CpuPlanner(Planner):
         if in_lanes:
             across = _in_vectors(rows, runs)
             return Shape(across, even(seeds, runs // across), rows_last=True)
+        if steering.get().is_one_of_many and runs >= _STUDY_TILE.runs:
+            padded = pieces(rows, _STUDY_TILE.rows) * _STUDY_TILE.rows * self.request.seeds
+            extra = (
+                step_seconds(members, _STUDY_TILE, padded)
+                - sum(x.run_seconds for x in members) * rows * self.request.seeds
+            )
+            if extra * self.request.steps <= _COMPILE_SECONDS * self.machine.workers:
+                return _STUDY_TILE
         # Workers that lack seeds share the rows.
         sharers = pieces(self.machine.workers, self.request.seeds)
         across = _power_of_two(rows, min(runs, 1 << (pieces(rows, sharers) - 1).bit_length()))

@@ -34,7 +34,7 @@ _ALWAYS_LANES_OPERATIONS = 400
 
 
 class Steering(NamedTuple):
-    """Choices that tests and benchmarks may override, with `steered`."""
+    """Choices that studies, tests and benchmarks may override, with `steered`."""
 
     path: Literal["lanes", "vmap"] | None = None  # lanes wherever they can be, or never
     light_seconds: float = 0.02  # a race shorter than this is all compiling
@@ -43,6 +43,9 @@ class Steering(NamedTuple):
     meeting_seconds: float = 60.0  # between the times that busy hosts answer idle ones
     platform: str | None = None  # plan as if for this one
     has_kernel: bool | None = None
+    is_one_of_many: bool = (
+        False  # a study's races differ in their counts, and should share programs
+    )
 
 
 steering = contextvars.ContextVar("steering", default=Steering())  # noqa: B039

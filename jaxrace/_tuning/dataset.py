@@ -74,6 +74,7 @@ def build(history: History, winners: Mapping[str, Trial], found: list[Finding]) 
         "steps": int(steps[-1]),
         "reuse": earlier.describe(history.races, searches, history.metric),
         "metric": history.metric,
+        "adaptive": [entry for entry, search in searches.items() if search.is_adaptive] or None,
         "steps_run": history.races.steps_run,
         "entries": description,
         "findings": found,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrace._result.ranking import interquartile_mean
+from jaxrace._tuning import adaptive
 from jaxrace._tuning.history import History, Trials
 from jaxrace._tuning.trials import Trial
 from jaxrace.stats._intervals import FEWEST_SEEDS, difference, paired_difference
@@ -24,8 +25,10 @@ class Rung(NamedTuple):
         return min(trials, max(_FEWEST_FINALISTS, trials // self.divisor))
 
 
-def rungs_for(seeds: int, cut_short: bool) -> list[Rung]:
+def rungs_for(seeds: int, cut_short: bool, is_adaptive: bool) -> list[Rung]:
     """At 16 seeds: all trials on 2, a quarter on 4, an eighth on 8 and a sixteenth on 16."""
+    if is_adaptive:  # Its leaders are much alike, so runs are better spent on further trials.
+        return [Rung(1, 1), Rung(10, min(2, seeds)), Rung(20, min(4, seeds)), Rung(40, seeds)]
     first = max(min(2, seeds), seeds // 8)
     counts = [first, *(n for n in (2 * first, 4 * first) if 1.5 * n <= seeds), seeds]
     rungs = [Rung(1, first, 9), Rung(2, first, 3)]
@@ -47,6 +50,8 @@ def work(rungs: list[Rung], trials: int) -> float:
 def winners(history: History, rungs: list[Rung], new: Trials) -> dict[str, Trial]:
     """Take the `new` trials through the rungs, and give each entry's best of all so far."""
     left = {entry: list(trials) for entry, trials in new.items()}
+    if any(each.is_adaptive for each in history.searches.values()):
+        left = adaptive.search(history, left)
     for rung in rungs:
         left = {entry: left[entry][: rung.places(len(new[entry]))] for entry in left}
         history.run(left, rung.seeds, rung.part)
@@ -61,7 +66,7 @@ def winners(history: History, rungs: list[Rung], new: Trials) -> dict[str, Trial
 
 def possible_regret(history: History, entry: str, winner: Trial) -> float:
     """How much better than the winner a trial of the last two rungs may truly be."""
-    seeds, regret = len(history.seeds), 0.0
+    seeds, regret = len(history.seeds), adaptive.luck(history, entry, winner)
     seeds_met = seeds // 2 if seeds // 2 >= FEWEST_SEEDS else seeds
     for rival in _ranked(history, entry, seeds_met)[:_MOST_RIVALS]:
         theirs = history.runs(entry, rival)["cost"]

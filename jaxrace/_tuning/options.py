@@ -109,6 +109,16 @@ def _check_size(what: str, count: int, most: int, fix: str) -> None:
         raise ValueError(f"A study takes at most {most:,} {what}. {fix}")
 
 
+def as_search(search: Any, cut_short: bool) -> str | None:
+    if search not in (None, "sobol", "adaptive"):
+        raise ValueError(f"search must be 'sobol', 'adaptive' or None, not {search!r}.")
+    if search == "adaptive" and cut_short:
+        raise ValueError(
+            "Adaptive search learns from whole runs, so it cannot be combined with cut_short=True."
+        )
+    return "sobol" if cut_short else search
+
+
 def as_limits(limits: Any, entries: Mapping[str, Sweep]) -> dict[str, tuple[float, float]]:
     if limits is None:
         return {}

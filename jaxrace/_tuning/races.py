@@ -17,6 +17,7 @@ from jaxrace._race import race
 from jaxrace._result import schema
 from jaxrace._result.files import PathLike
 from jaxrace._result.result import Result
+from jaxrace._runtime.plan import steered
 from jaxrace._setup import set_up
 from jaxrace._sweep import Sweep
 from jaxrace.problems import Problem
@@ -88,15 +89,16 @@ class Races:
             options["checkpoint"] = Path(self.checkpoint, f"{self._count:03}").expanduser()
         self._count += 1
         try:
-            result = race(
-                self._for_ranking(only) if only else self.problem,
-                entries,
-                steps=replace(self.budgets, divisor=part[1]),  # type: ignore[arg-type]
-                seeds=list(seeds),
-                target=self.target,  # type: ignore[arg-type]
-                progress=lambda share: self.report(done + span * share),
-                **{**self.options, **options},
-            )
+            with steered(is_one_of_many=True):
+                result = race(
+                    self._for_ranking(only) if only else self.problem,
+                    entries,
+                    steps=replace(self.budgets, divisor=part[1]),  # type: ignore[arg-type]
+                    seeds=list(seeds),
+                    target=self.target,  # type: ignore[arg-type]
+                    progress=lambda share: self.report(done + span * share),
+                    **{**self.options, **options},
+                )
         except KeyboardInterrupt:
             # The race would offer its finished runs, which are a fragment of one rung.
             advice = (

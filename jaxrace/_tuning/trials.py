@@ -19,6 +19,7 @@ Trial = tuple[Any, ...]
 _UNIT = Distribution(0.0, 1.0, log=False)
 _OVERLAP = 0.05  # of a widening's trials with the range that it extends
 _MOST_DRAWS_PER_TRIAL = 64
+_ADAPTIVE_FROM = 3  # distributions. A Sobol sample covers fewer well enough.
 
 
 class Search:
@@ -29,12 +30,18 @@ class Search:
         choices: The values of those that are not numbers.
         ranges: The ranges of those that are, as widened so far.
         grid_size: How many configurations the sweep has; None if it has a distribution.
+        is_adaptive: Whether later trials are chosen by how earlier ones ended.
     """
 
     def __init__(
-        self, sweep: Sweep, count: int, limits: Mapping[str, tuple[float, float]], seed: int
+        self,
+        sweep: Sweep,
+        count: int,
+        limits: Mapping[str, tuple[float, float]],
+        seed: int,
+        method: str | None,
     ) -> None:
-        self.sweep, self._seed = sweep, seed
+        self.sweep, self.seed = sweep, seed
         self._values = {name: values for axis in sweep.axes for name, values in axis.items()}
         self.names = list(self._values)
         self.choices = {
@@ -56,6 +63,20 @@ class Search:
         self.trials: list[Trial] = []
         self.first_count = len(self._begin(count))
         self.is_thinned = self.grid_size is not None and self.grid_size > count
+        is_wanted = method == "adaptive" or (
+            method is None and len(sweep.distributions) >= _ADAPTIVE_FROM
+        )
+        # A grid that fits is run whole, and values that were sampled together stay together.
+        are_apart = all(
+            len(axis) == 1 or axis.keys() == sweep.distributions.keys() for axis in sweep.axes
+        )
+        self.is_adaptive = is_wanted and are_apart and (self.grid_size is None or self.is_thinned)
+
+    def listed(self, name: str) -> list[Any] | None:
+        """The items that an argument's axis has, ascending; None for a distribution."""
+        if isinstance(values := self._values[name], Distribution):
+            return None
+        return sorted({self._item(name, position) for position in range(len(values))})
 
     def number(self, trial: Trial, name: str) -> float:
         return trial[self.names.index(name)]
@@ -112,13 +133,13 @@ class Search:
             return tuple(items[name] for name in self.names)
 
         if not drawn and math.prod(lengths) <= count:
-            return self._add(map(trial, itertools.product(*map(range, lengths))), count)
+            return self.add(map(trial, itertools.product(*map(range, lengths))), count)
         # Thinning follows the values, since every other point of a Sobol sample is far from even.
         orders = [self._order(next(iter(axis))) for axis in grids]
         if not drawn and math.prod(lengths) == max(lengths):
             spread = np.linspace(0, 1, count) if count > 1 else [0.5]
             rows = ([order[round(s * (len(order) - 1))] for order in orders] for s in spread)
-            return self._add(map(trial, rows), count)
+            return self.add(map(trial, rows), count)
 
         def sampled(shares: np.ndarray) -> Trial:
             on_grids = zip(orders, shares[len(drawn) :], strict=True)
@@ -133,10 +154,11 @@ class Search:
     ) -> list[Trial]:
         """New trials from a Sobol sequence, passing over repeats."""
         units = {str(i): _UNIT for i in range(dimensions)}
-        columns = draw(units, skip + _MOST_DRAWS_PER_TRIAL * min(count, 1024) + count, self._seed)
-        return self._add(map(trial, np.stack(list(columns.values()), axis=1)[skip:]), count)
+        columns = draw(units, skip + _MOST_DRAWS_PER_TRIAL * min(count, 1024) + count, self.seed)
+        return self.add(map(trial, np.stack(list(columns.values()), axis=1)[skip:]), count)
 
-    def _add(self, candidates: Iterator[Trial], count: int) -> list[Trial]:
+    def add(self, candidates: Iterator[Trial], count: int) -> list[Trial]:
+        """Take the first `count` of them that are new."""
         known, start = set(self.trials), len(self.trials)
         for trial in candidates:
             if trial not in known:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
@@ -34,6 +34,7 @@ Problems = Sweep | Mapping[str, Problem | Sweep]
 Seeds = int | Sequence[int] | np.ndarray
 Devices: TypeAlias = int | str | jax.Device | Sequence[jax.Device]
 Record = int | Sequence[int] | np.ndarray | str | None
+Method = Literal["sobol", "adaptive"] | None
 Listener = Callable[[float], object]
 
 _MOST_WIDENINGS = 4
@@ -45,6 +46,7 @@ class _Keywords(TypedDict, total=False):
 
     steps: Steps
     trials: int
+    search: Method
     seeds: Seeds
     report_seeds: Seeds
     metric: str | None
@@ -69,6 +71,7 @@ def tune(
     *,
     steps: Steps = None,
     trials: int = 64,
+    search: Method = None,
     seeds: Seeds = 16,
     metric: str | None = None,
     target: Aim | None = None,
@@ -95,6 +98,8 @@ def tune(
         steps: The length of a run, as for `race`.
         trials: Configurations for each entry: a quasi-random sample of its distributions, or its
             grid, thinned evenly if it is larger. At most a million.
+        search: "sobol" draws all trials at once. "adaptive" chooses them in batches, by Bayesian
+            optimization. By default an entry with three distributions or more is adaptive.
         seeds: How many seeds the finalists meet, or a list of them. At most a million.
         metric: What to rank by: any metric but a `test_` one, `"steps_to_target"` or
             `"evaluations_to_target"`. By default the one that ranks a race on this problem.
@@ -124,7 +129,9 @@ def tune(
             "or give them all to compare."
         )
     ((name, member),) = options.as_problems(problem).items()
-    settings = _Settings(entries, steps, trials, seeds, widen, limits, cut_short, sample_seed)
+    settings = _Settings(
+        entries, steps, trials, search, seeds, widen, limits, cut_short, sample_seed
+    )
     aim = options.as_targets(target, stop, {name: member})[name]
     given = {"stop": stop, "watch": watch, "record": record, "memory": memory, "devices": devices}
     with Progress(progress, "Tuning") as report:
@@ -145,6 +152,7 @@ def compare(
     *,
     steps: Steps = None,
     trials: int = 64,
+    search: Method = None,
     seeds: Seeds = 16,
     report_seeds: Seeds = 16,
     metric: str | None = None,
@@ -176,7 +184,9 @@ def compare(
         A `Comparison`, or for several problems a `Suite`, which maps their names to one each.
     """
     problems, is_suite = options.as_problems(problem), not isinstance(problem, Problem)
-    settings = _Settings(entries, steps, trials, seeds, widen, limits, cut_short, sample_seed)
+    settings = _Settings(
+        entries, steps, trials, search, seeds, widen, limits, cut_short, sample_seed
+    )
     targets = options.as_targets(target, stop, problems)
     given = {"stop": stop, "watch": watch, "record": record, "memory": memory, "devices": devices}
     histories, fresh = {}, {}
@@ -223,6 +233,7 @@ class _Settings:
         entries: Entries,
         steps: Steps,
         trials: int,
+        search: Method,
         seeds: Seeds,
         widen: bool,
         limits: Limits | None,
@@ -237,6 +248,7 @@ class _Settings:
         self.limits = options.as_limits(limits, self.entries)
         self.sample_seed = whole_number("sample_seed", sample_seed, least=0)
         self.widen, self.cut_short = bool(widen), bool(cut_short)
+        self.search = options.as_search(search, self.cut_short)
 
     def history(
         self,
@@ -260,7 +272,9 @@ class _Settings:
         )
         for name, sweep in self.entries.items():
             with _options.blaming(f"Entry {name!r}"):
-                searches[name] = Search(sweep, self.trials, self.limits, self.sample_seed)
+                searches[name] = Search(
+                    sweep, self.trials, self.limits, self.sample_seed, self.search
+                )
                 races.arguments(name, searches[name].sweep_of(searches[name].trials[:1]))
         reused = (
             None if earlier is None else Earlier(earlier.data, races, searches, metric, self.seeds)
@@ -294,7 +308,8 @@ def find_winners(
 ) -> tuple[dict[str, Trial], list[Finding]]:
     """Each entry's winner, and the findings. Each will then make `reserve` further runs."""
     searches = history.searches
-    rungs = halving.rungs_for(len(history.seeds), cut_short)
+    is_adaptive = any(each.is_adaptive for each in searches.values())
+    rungs = halving.rungs_for(len(history.seeds), cut_short, is_adaptive)
     most = max(each.first_count for each in searches.values())
     extra = max(_FEWEST_EXTRA_TRIALS, int(WIDENING * most))
     new = {entry: list(each.trials) for entry, each in searches.items()}

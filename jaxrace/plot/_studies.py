@@ -37,7 +37,8 @@ class TuningPlots:
             axes.plot(curve.index[-1:], curve.iloc[-1:], linestyle="", **racer.dot())
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        remarks = ["untuned" * int(curves[racer.name].count() == 1) for racer in drawn]
+        notes = dict.fromkeys(schema.adaptive_entries(self._data), "adaptive: as it went")
+        remarks = [notes.get(x.name, "untuned" * int(curves[x.name].count() == 1)) for x in drawn]
         title = f"{subject(self._data)}\nexpected score of the best trial so far"
         return canvas.finish(drawn, remarks, title=title, xlabel="trials", ylabel=self._metric)
 

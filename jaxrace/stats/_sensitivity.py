@@ -21,7 +21,8 @@ def expected_best(
     There is a row for each number of trials and a column for each entry. A configuration that ends
     worse than it began scores as it began. If all met eight seeds, half of those choose and the
     others score, so that the curve gains nothing from luck. Otherwise, as in a tuning, it ends at
-    the winner's score on the seeds that chose it.
+    the winner's score on the seeds that chose it. The trials of an adaptive search are no random
+    draws, so its curve is the best so far, in the order in which they were made.
 
     Args:
         data: The Dataset of a `Result` or of a `Tuning`.
@@ -38,6 +39,8 @@ def expected_best(
         capped = [np.minimum(score, interquartile_mean(starts[positions])) for score in scores]
         folds = zip(scores, reversed(capped), strict=True)
         curve = np.mean([_expected_first(choosing, scoring) for choosing, scoring in folds], axis=0)
+        if entry in schema.adaptive_entries(data):
+            curve = np.minimum.accumulate(np.mean(capped, axis=0))
         curves[entry] = pd.Series(ranking.sign(data, metric) * curve, range(1, len(curve) + 1))
     return pd.DataFrame(curves).rename_axis(index="trials", columns="entry")
 

@@ -14,7 +14,7 @@ from race.helpers import losses, rosenbrock
 import jaxrace
 from jaxrace import Problem, Sweep, _random, race, sweep
 from jaxrace._budgets import Budgets
-from jaxrace._compiler.groups import Brief, trace_entry, trace_problems
+from jaxrace._compiler.grouping import Brief, trace_entry, trace_problems
 from jaxrace._compiler.trace import Afresh
 
 STEPS = 6
