@@ -177,6 +177,7 @@ def twins():
         "The same, with 64 fresh seeds": {"report_seeds": 64},
         "The same, with 8": {"report_seeds": 8},
         "One has three times the noise": {"rival": noisier},
+        "The same, Sobol": {"rival": noisier, "search": "sobol"},
         "Rates too low, `widen=False`": {"rates": (1e-4, 0.03), "widen": False},
         "Rates too low": {"rates": (1e-4, 0.03)},
     }
