@@ -31,12 +31,18 @@ class Adapted:
         return hash((self.adapter, id(self.function)))
 
 
-def extras_of(function: Any) -> frozenset[str]:
-    """Which of `key` and `step` a function of the parameters asks for, by giving no default."""
+def extras_of(function: Any, after: int = 1) -> frozenset[str]:
+    """Which of `key` and `step` a function asks for after its first arguments, with no default."""
+
+    def passes_keywords_on(wrapper: Any) -> bool:
+        code = getattr(wrapper, "__code__", None)
+        return code is None or bool(code.co_flags & inspect.CO_VARKEYWORDS)
+
     try:
-        rest = list(inspect.signature(function).parameters.values())[1:]
+        signature = inspect.signature(function, follow_wrapped=passes_keywords_on(function))
     except (TypeError, ValueError):
         return frozenset()
+    rest = list(signature.parameters.values())[after:]
     return frozenset(x.name for x in rest if x.default is x.empty) & {"key", "step"}
 
 

@@ -214,7 +214,7 @@ class Problem:
             >>> float(line.loss(1.0))
             2.5
         """
-        if "key" in extras_of(loss):
+        if "key" in extras_of(loss, after=2):
             raise TypeError(
                 "This loss takes a key, and nothing says how to score it. For dropout use "
                 "Problem.from_model, which scores with key=None. If the noise belongs to the loss, "

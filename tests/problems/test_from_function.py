@@ -97,7 +97,7 @@ def test_the_manuals_constraints_reach_the_corner_of_the_box():
         recipe,
         {"jax": jax, "jnp": jnp, "jaxrace": jaxrace, "Problem": Problem, "print": ends.append},
     )
-    np.testing.assert_allclose(ends, np.ones((2, 2)), atol=1e-3)
+    np.testing.assert_allclose(ends, [[1, 1]])
 
 
 def test_minima_and_bounds_become_rows():

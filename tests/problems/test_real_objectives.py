@@ -1,5 +1,7 @@
 """Functions with keys, steps, metrics and constraints; samplers, memmaps and auxiliary values."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,6 +83,16 @@ def test_a_default_keeps_a_parameter_the_users_own_and_a_gradient_may_ask_too():
     for gradient in (lambda x, step: 2 * (x - step), problems.central_difference(f)):
         problem = Problem.from_function(f, 0.0, gradient=gradient)
         assert race(problem, optax.sgd(0.5), steps=5).final_params() == pytest.approx(4, rel=1e-3)
+
+
+def test_only_a_key_that_the_caller_could_pass_is_asked_for():
+    @functools.wraps(noisy)
+    def fixed(p):
+        return noisy(p, jax.random.key(0))
+
+    assert Problem.from_function(fixed, 0.0).loss(0.0) == fixed(jnp.zeros(()))
+    assert Problem.from_function(jax.jit(noisy), 0.0).draws == 256
+    assert Problem.from_data(lambda w, key: w + key.sum(), 0.0, [1.0, 2.0]).loss(0.0) == 3
 
 
 @ON_EVERY_PATH
