@@ -1,14 +1,6 @@
 """Drawing pictures, and reading them back."""
 
-import matplotlib.pyplot as plt
 import numpy as np
-import pytest
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
 
 
 def draw(race, kind, *args, **kwargs):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from matplotlib.animation import PillowWriter
 from PIL import Image, ImageSequence
-from results.drawing import close_figures, draw, legend, line  # noqa: F401
+from results.drawing import draw, legend, line
 from results.made_up import descent, result, swept
 
 import jaxrace

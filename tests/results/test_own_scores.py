@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from results.drawing import close_figures, draw  # noqa: F401
+from results.drawing import draw
 from results.made_up import descent, ending_in, swept
 
 import jaxrace

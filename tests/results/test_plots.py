@@ -3,7 +3,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from matplotlib.contour import ContourSet
-from results.drawing import close_figures, draw, legend, line  # noqa: F401
+from results.drawing import draw, legend, line
 from results.made_up import Source, descent, result, swept
 
 from jaxrace import load

@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from matplotlib.colors import to_rgb
-from results.drawing import close_figures, draw  # noqa: F401
+from results.drawing import draw
 from results.made_up import descent
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from matplotlib.collections import QuadMesh
 from matplotlib.colors import to_hex
-from results.drawing import close_figures, draw, legend, line  # noqa: F401
+from results.drawing import draw, legend, line
 from results.made_up import Source, curve_to, ending_in, swept
 
 from jaxrace import load

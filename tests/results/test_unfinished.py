@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from results.drawing import close_figures, draw, legend, line  # noqa: F401
+from results.drawing import draw, legend, line
 from results.made_up import Source, descent, ending_in, result, swept
 
 import jaxrace

@@ -7,12 +7,6 @@ import jaxrace
 from jaxrace import log_grid, stats, sweep
 
 
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
-
-
 def lines(ax):
     return {line.get_label(): line for line in ax.lines}
 
