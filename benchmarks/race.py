@@ -47,6 +47,7 @@ ROWS = {
         "warm",
         "1×",
     ),
+    "L-BFGS": (functools.partial(workloads.Searches, starts=3000, steps=40), "warm", "2×"),
     "Rosenbrock, 100-D": (large(100, 256, 2000), "warm", "1×"),
     "Rosenbrock, 10,000-D": (large(10_000, 16, 500), "warm", "1×"),
 }

@@ -207,6 +207,49 @@ class Network(Workload):
         return len(jax.tree.leaves(self.model.data)[0])
 
 
+@dataclass(kw_only=True)
+class Searches:
+    """L-BFGS from many starts, beside optax's own loop, which reuses its search's gradient."""
+
+    starts: int
+    steps: int
+    unroll: int = 1
+
+    def __post_init__(self):
+        self.points = np.random.default_rng(0).uniform(-2, 2, (self.starts, 5)).astype(np.float32)
+        self.program = jax.jit(jax.vmap(self.one_run))
+
+    def one_run(self, params):
+        solver = optax.lbfgs()
+
+        def step(carry, _):
+            params, state = carry
+            value, grad = optax.value_and_grad_from_state(sliced_rosenbrock)(params, state=state)
+            extras = {"value": value, "grad": grad, "value_fn": sliced_rosenbrock}
+            updates, state = solver.update(grad, state, params, **extras)
+            return (optax.apply_updates(params, updates), state), value
+
+        (params, _), values = jax.lax.scan(step, (params, solver.init(params)), length=self.steps)
+        return jnp.append(values, sliced_rosenbrock(params))
+
+    def baseline(self):
+        return np.asarray(self.program(self.points))
+
+    def race(self):
+        def problem(start):
+            return jaxrace.Problem.from_function(sliced_rosenbrock, start)
+
+        starts = jaxrace.sweep(problem, start=jaxrace.axis(self.points))
+        settings = {"steps": self.steps, "record": "all", "keep": "none", "progress": False}
+        return jaxrace.race(starts, optax.lbfgs(), **settings)
+
+    def check(self, result):
+        """Rounding parts the runs later on, so compare their first steps and their ends."""
+        ours, theirs = result.data["loss"].values[:, 0, 0], self.baseline()
+        assert np.isclose(ours[:, :5], theirs[:, :5], rtol=2e-2).mean() > 0.99
+        assert abs(np.mean(ours[:, -1] < 1e-3) - np.mean(theirs[:, -1] < 1e-3)) < 0.03
+
+
 def sliced(function, size, steps=10_000):
     start = tuple(np.resize([-0.7, 0.8, 0.3], size))
     return functools.partial(

@@ -15,19 +15,28 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 # How a CPU program is compiled: unoptimised, if it will hardly run; for one core, if the others
 # have jobs of their own; or with large operations shared among all cores.
-Style = Literal["hasty", "one core", "all cores"]
+Style = Literal["hasty", "one core", "runs last", "all cores"]
 
 _TUNED = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_backend_optimization_level": 1,  # compiles sooner than 3, and runs as fast
     # XLA's own loops beat its kernel library on small sums, though not on matrix products.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # Otherwise JAX 0.10 copies a state into a branch and out again.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
 }
 _NO_THREADS = {"xla_cpu_multi_thread_eigen": False}
+_SHARING = "cpu-parallel-task-assigner"
+_ONE_CORE = {**_TUNED, **_NO_THREADS, "xla_disable_hlo_passes": _SHARING}
+# Older releases drop barriers before they fuse, and cannot make one function of a loop with any.
+_AGAINST_BARRIERS = ["cse_barrier_expander", "small-while-loop-hoisting"] * (
+    jax.__version_info__ < (0, 12)
+)
 OPTIONS: dict[str, dict[str, Any]] = {  # by style, or by accelerator
     "hasty": {"xla_backend_optimization_level": 0, **_NO_THREADS},
     "all cores": _TUNED,
-    "one core": {**_TUNED, **_NO_THREADS, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
+    "one core": _ONE_CORE,
+    "runs last": {**_ONE_CORE, "xla_disable_hlo_passes": ",".join([_SHARING, *_AGAINST_BARRIERS])},
     # Otherwise XLA chooses kernels by timing them, and adds in the order that threads arrive.
     "gpu": {"xla_gpu_deterministic_ops": True},
 }

@@ -164,6 +164,12 @@ class Builder:
             names.update(zip(eqn.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
+    def add_traced(self, function: Callable[..., Any], inputs: Sequence[int]) -> list[int]:
+        """Append a JAX function of these values. What it closes over becomes literals."""
+        likes = (jax.ShapeDtypeStruct(*self.types[name]) for name in inputs)
+        closed = jax.make_jaxpr(function)(*likes)
+        return self.add_jaxpr(closed, inputs, lambda x: self.literal(x, x.dtype))
+
     def needed(self, outputs: Mapping[str, Sequence[int]]) -> tuple[set[int], list[Op]]:
         """The values and operations behind `outputs` and behind any effects."""
         needed = {name for group in outputs.values() for name in group}

@@ -215,6 +215,11 @@ class Group:
                 return tuple(same)
             same = still
 
+    @property
+    def own_leaves(self) -> Sequence[int]:
+        """Where the leaves of `state` lie among those that the graphs take."""
+        return range(len(self.same))
+
     def uses(self, role: str, inputs: str) -> bool:
         return any(graph.uses(inputs) for graph in self.graphs_for(role))
 

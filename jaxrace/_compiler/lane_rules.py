@@ -41,13 +41,14 @@ def _rule(names: str) -> Callable[[Callable[..., Any]], None]:
     return lambda rule: RULES.update(dict.fromkeys(names.split(), rule))
 
 
-@_rule(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
+ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
     convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor fma ge gt
     integer_pow is_finite le lgamma log log1p log2 logistic lt max min mul ne neg nextafter not
     one_minus_square or polynomial pow reduce_precision rem round rsqrt select_n shift_left
     shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor"""
-)
+
+
+@_rule(ELEMENTWISE)
 def _elementwise(writer: Writer, op: Op, kinds: Kinds, *operands: Cells) -> Cells:
     return writer.each(op, kinds[0].dtype, *operands)
 
@@ -193,7 +194,7 @@ def _scatter(writer: Writer, op: Op, _: Kinds, x: Cells, indices: Cells, new: Ce
     return result.reshape(x.shape)
 
 
-_COMBINE = {
+COMBINE = {
     **{"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min},
     **{"and": lax.bitwise_and, "or": lax.bitwise_or},
 }
@@ -201,13 +202,13 @@ _COMBINE = {
 
 def _combine_rows(writer: Writer, how: str, rows: Cells, dtype: Any) -> Cells:
     if len(rows):
-        return functools.reduce(functools.partial(writer.apply, _COMBINE[how]), rows)
+        return functools.reduce(functools.partial(writer.apply, COMBINE[how]), rows)
     if how not in ("sum", "prod"):
         raise Inexpressible
     return writer.constant(np.full(rows.shape[1:], how == "prod", dtype))
 
 
-@_rule(" ".join(f"reduce_{how}" for how in _COMBINE))
+@_rule(" ".join(f"reduce_{how}" for how in COMBINE))
 def _reduce(writer: Writer, op: Op, kinds: Kinds, x: Cells) -> Cells:
     axes, (shape, dtype) = op.params["axes"], kinds[0]
     count = math.prod(x.shape[axis] for axis in axes)
@@ -220,9 +221,7 @@ def _accumulate(writer: Writer, op: Op, kinds: Kinds, x: Cells) -> Cells:
     result = x.copy()
     rows = np.moveaxis(result, op.params["axis"], 0)[:: -1 if op.params["reverse"] else 1]
     for i in range(1, len(rows)):
-        rows[i] = writer.apply(
-            _COMBINE[op.primitive.name.removeprefix("cum")], rows[i - 1], rows[i]
-        )
+        rows[i] = writer.apply(COMBINE[op.primitive.name.removeprefix("cum")], rows[i - 1], rows[i])
     return result
 
 

@@ -35,6 +35,13 @@ class Lanes:
     elements: list[jax.Array]
     shape: tuple[int, ...] = field(metadata={"static": True})
 
+    def as_array(self) -> jax.Array:
+        """Undo `to_elements`."""
+        first = self.elements[0]
+        if not self.shape:
+            return first
+        return jnp.stack(self.elements, -1).reshape(first.shape + self.shape)
+
 
 def to_elements(tree: Any, rank: int) -> Any:
     """Each array as Lanes, keeping its first `rank` axes."""
@@ -47,20 +54,6 @@ def to_elements(tree: Any, rank: int) -> Any:
         return Lanes([lax.index_in_dim(flat, i, rank, False) for i in range(flat.shape[-1])], shape)
 
     return jax.tree.map(split, tree)
-
-
-def to_arrays(tree: Any) -> Any:
-    """Undo `to_elements`. Arrays pass through."""
-
-    def join(node: Any) -> Any:
-        if not isinstance(node, Lanes):
-            return node
-        first = node.elements[0]
-        return (
-            jnp.stack(node.elements, -1).reshape(first.shape + node.shape) if node.shape else first
-        )
-
-    return jax.tree.map(join, tree, is_leaf=lambda node: isinstance(node, Lanes))
 
 
 def call(graph: Graph, shared: frozenset[int], /, **groups: list[Lanes]) -> dict[str, list[Lanes]]:

@@ -12,7 +12,6 @@ from jax import lax
 from jaxrace import _random
 from jaxrace._algorithm import NEVER, Array, RunState, Status, first_status, or_worst
 from jaxrace._compiler import compat
-from jaxrace._compiler.lanes import to_arrays
 from jaxrace._compiler.program import (
     Advanced,
     Constants,
@@ -22,9 +21,8 @@ from jaxrace._compiler.program import (
     Rows,
     Slice,
     noise_order,
-    of_part,
 )
-from jaxrace._compiler.tile import Tile
+from jaxrace._compiler.tile import Tile, to_arrays
 
 # A gradient's square overflows from 1e19 up, which takes a large loss. Smaller ones that never
 # change are common, at tiny rates, and not worth compiling a check for.
@@ -101,7 +99,7 @@ def _advance(program: Program, *inputs: Any) -> Advanced:
     if not (program.on_accelerator and program.shared):
         return Advanced(run, records)
     is_large = ((abs(scores[0]) > STEEP_LOSS) & time.recorded).any(axis=-1)
-    for i, state in enumerate(program.unpacked(run.state, of_part)):
+    for i, state in enumerate(run.state):
         leaves = (x for x, same in zip(state, program.parts[i].same, strict=True) if not same)
         infinite = (jnp.isinf(x).any(range(2, x.ndim)) for x in leaves)
         is_large = is_large.at[i].set(functools.reduce(jnp.logical_or, infinite, is_large[i]))
@@ -145,7 +143,7 @@ def in_tiles(
     cut_parts, join_parts = jax.vmap(cut, out_axes=1), jax.vmap(join, 1)
     tiles = (
         jax.tree.map(cut_rows, rows),
-        program.map(cut_parts, cut, lambda x: lax.broadcast(x, (count,)), run.state),
+        program.map(cut, lambda x: lax.broadcast(x, (count,)), run.state),
         jax.tree.map(cut_parts, run.status),
         np.tile(np.arange(0, block.seeds, tile.seeds, dtype=np.int32), down),
     )
@@ -157,7 +155,7 @@ def in_tiles(
 
     # A tile whose runs have all ended stops counting steps, so ask one that has not.
     live = program.rules.going(status).any(axis=(1, 2, 3)).argmax() if count > 1 else 0
-    states = program.map(join_parts, join, lambda x: x[live], states)
+    states = program.map(join, lambda x: x[live], states)
     records = jax.tree.map(lambda x: join_parts(jnp.moveaxis(x, 1, 4)), records)
     return RunState(states, time.stops[-1], jax.tree.map(join_parts, status)), records
 

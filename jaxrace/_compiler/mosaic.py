@@ -28,7 +28,6 @@ from jaxrace._compiler.program import (
     Records,
     Rows,
     Slice,
-    States,
     noise_order,
     of_part,
 )
@@ -129,7 +128,7 @@ def advance(
     time: Slice,
 ) -> tuple[RunState, Records]:
     layout, segments = _Layout(program), len(time.stops)
-    runs = [RunState(x, run.step, of_part(run.status, i)) for i, x in enumerate(run.state.parts)]
+    runs = [RunState(x, run.step, of_part(run.status, i)) for i, x in enumerate(run.state)]
     parts = [
         _Part(program, i, layout, constants, rows[i], x, drawn, segments)
         for i, x in enumerate(runs)
@@ -153,7 +152,7 @@ def advance(
     results = jax.tree.unflatten(out_structure, launch(*inputs))
     pairs = [part.results(*own) for part, own in zip(parts, results, strict=True)]
     status, records = stack([(end.status, own) for end, own in pairs])
-    return RunState(States([], [end.state for end, _ in pairs]), time.stops[-1], status), records
+    return RunState([end.state for end, _ in pairs], time.stops[-1], status), records
 
 
 class _Part:

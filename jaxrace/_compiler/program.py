@@ -2,11 +2,11 @@
 
 A program takes a block of runs through a slice of time. The block has a part for each group, and
 each part has the same number of rows and seeds. All its runs are one RunState, whose state is
-a `States` and whose status has the axes (part, row, seed).
+a list of each part's leaves, and whose status has the axes (part, row, seed).
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +17,8 @@ from jaxrace._compiler.graph import Graph
 from jaxrace._compiler.groups import Group, Roles
 from jaxrace._compiler.rewrite import LAPACK
 from jaxrace._random import Needs
+
+Layout = Literal["lanes", "runs last", "vmap"]
 
 
 class Shape(NamedTuple):
@@ -51,7 +53,7 @@ class Part(NamedTuple):
     def map(self, by_run: Callable[..., Any], same: Callable[..., Any], state: Any) -> list[Any]:
         """Apply one function to the leaves that differ between runs, and one to the others."""
         pairs = zip(state, self.same, strict=True)
-        return [None if x is None else (same if so else by_run)(x) for x, so in pairs]
+        return [(same if so else by_run)(x) for x, so in pairs]
 
 
 class Scalars(NamedTuple):
@@ -60,17 +62,6 @@ class Scalars(NamedTuple):
     step: Graph  # fixed, rows, run, noise, table -> run
     record: Graph  # fixed, rows, run -> status, records
     table: Graph  # fixed, run, turn -> table: what all runs share, so many steps on
-
-
-class States(NamedTuple):
-    """The states of a block's runs.
-
-    Where the parts share a gradient, the leaves that it takes stay stacked. Each update then
-    writes straight into the stack, which spares a copy of the model at every step.
-    """
-
-    stacked: list[Array]  # (part, row, seed, ...)
-    parts: list[list[Array]]  # (row, seed, ...), or None for a leaf that is stacked
 
 
 class Stride(NamedTuple):
@@ -91,9 +82,8 @@ class Program(NamedTuple):
     needs: Needs
     block: Shape  # the runs of one call
     tile: Shape  # those that step together; the block's tiles take turns
-    in_lanes: bool
+    layout: Layout
     keeps_path: bool
-    stacked: tuple[tuple[int, ...], ...] = ()  # for each part, the leaves in `States.stacked`
     one_function: bool = False
     style: Style = "one core"
     on_accelerator: bool = False
@@ -104,7 +94,11 @@ class Program(NamedTuple):
 
     @property
     def path(self) -> str:
-        return "kernel" if self.kernel else "lanes" if self.in_lanes else "vmap"
+        return "kernel" if self.kernel else self.layout
+
+    @property
+    def in_lanes(self) -> bool:
+        return self.layout == "lanes"
 
     @property
     def calls_lapack(self) -> bool:
@@ -134,11 +128,7 @@ class Program(NamedTuple):
     def run_like(self) -> RunState:
         count = jax.ShapeDtypeStruct((len(self.parts), *self.block.axes), np.int32)
         status = jax.tree.map(lambda _: count, first_status(self.rules))
-
-        def stack(own: list[Any]) -> list[Any]:
-            return [jax.ShapeDtypeStruct((len(own), *x.shape), x.dtype) for x in own[0]]
-
-        states = self.packed([part.state_like(self.block) for part in self.parts], stack)
+        states = [part.state_like(self.block) for part in self.parts]
         return RunState(states, jax.ShapeDtypeStruct((), np.int32), status)
 
     def records_like(self, *segments: int) -> "Records":
@@ -156,33 +146,15 @@ class Program(NamedTuple):
         counts = [count] * self.rules.counts_evaluations
         return Records(scores, params, counts, list(self.watched.values()))
 
-    def packed(self, states: list[list[Any]], stack: Callable[[list[Any]], Any]) -> States:
-        if not self.stacked:
-            return States([], states)
-        pairs = list(zip(states, self.stacked, strict=True))
-        rest = [[None if i in own else x for i, x in enumerate(state)] for state, own in pairs]
-        return States(stack([[state[i] for i in own] for state, own in pairs]), rest)
-
-    def unpacked(self, states: States, take: Callable[[Any, int], Any]) -> list[list[Any]]:
-        whole = [list(state) for state in states.parts]
-        for index, own in enumerate(self.stacked):
-            for leaf, array in zip(own, take(states.stacked, index), strict=True):
-                whole[index][leaf] = array
-        return whole
-
-    def map(self, stacked: Any, by_run: Any, same: Any, states: States) -> States:
-        """Apply a function to each of the three kinds of leaf."""
-        parts = [
-            part.map(by_run, same, x) for part, x in zip(self.parts, states.parts, strict=True)
-        ]
-        return States(list(map(stacked, states.stacked)), parts)
+    def map(self, by_run: Any, same: Any, states: list[list[Any]]) -> list[list[Any]]:
+        return [part.map(by_run, same, x) for part, x in zip(self.parts, states, strict=True)]
 
     def as_arrays(self) -> "Program":
-        """The same runs without lanes, and in one tile."""
-        return self._replace(in_lanes=False, tile=self.block, kernel=(), length=0, unroll=1)
+        """The same runs under vmap, and in one tile."""
+        return self._replace(layout="vmap", tile=self.block, kernel=(), length=0, unroll=1)
 
     def for_one_run(self, part: int) -> "Program":
-        return self._replace(parts=(self.parts[part],), stacked=(), block=Shape(1, 1)).as_arrays()
+        return self._replace(parts=(self.parts[part],), block=Shape(1, 1)).as_arrays()
 
 
 class Constants(NamedTuple):

@@ -42,9 +42,7 @@ def rewritten(graph: Graph, rule: Rule) -> Graph:
         if position not in replacements:
             builder.ops.append(op)
             continue
-        likes = graph.likes(graph.ops[position].inputs)
-        jaxpr = jax.make_jaxpr(functools.partial(replacements[position], op))(*likes)
-        results = builder.add_jaxpr(jaxpr, op.inputs, lambda x: builder.literal(x, x.dtype))
+        results = builder.add_traced(functools.partial(replacements[position], op), op.inputs)
         renamed.update(zip(op.outputs, results, strict=True))
     outputs = {group: [renamed.get(x, x) for x in names] for group, names in graph.outputs.items()}
     return builder.finish(graph.inputs, outputs)

@@ -12,10 +12,11 @@ from jax import lax
 
 from jaxrace import _algorithm
 from jaxrace._algorithm import Algorithm, Array, Info, Inputs, RunState, Status
-from jaxrace._compiler import lanes
+from jaxrace._compiler import lanes, runs_last
 from jaxrace._compiler.graph import Graph
 from jaxrace._compiler.hazards import hazards
 from jaxrace._compiler.program import Constants, Draws, Program, Records, Rows
+from jaxrace._compiler.runs_last import Wide
 
 Groups = dict[str, list[Any]]
 
@@ -52,38 +53,36 @@ class Tile:
 
     def __init__(self, program: Program, constants: Constants, rows: Sequence[Rows]) -> None:
         self._program, self._parts, self._target = program, program.parts, constants.target
-        self._rows = [self._form(own, 1) for own in rows]
+        self._rows = [self._form(own, Varies.BY_ROW) for own in rows]
         self._scorer = self
         if program.in_lanes and program.scores_as_arrays and constants.shared:
-            self._scorer = Tile(program._replace(in_lanes=False), constants, rows)
+            self._scorer = Tile(program._replace(layout="vmap"), constants, rows)
             constants = constants._replace(shared=constants.shared._replace(score=[]))
-        self._constants = self._form(constants.without_init() if program.in_lanes else constants, 0)
+        self._constants = self._form(constants.without_init() if program.in_lanes else constants)
 
     def enter(self, run: RunState) -> RunState:
-        """With the states as lanes, if that is the form. `lanes.to_arrays` undoes it."""
-        by_run, same = (functools.partial(self._form, rank=rank) for rank in (2, 0))
-        return run._replace(state=self._program.map(lambda x: x, by_run, same, run.state))
+        """With the states in the program's layout. `to_arrays` undoes it."""
+        by_run = functools.partial(self._form, varies=Varies.BY_RUN)
+        return run._replace(state=self._program.map(by_run, self._form, run.state))
 
     def begin(self, seed: Array, status: Status) -> RunState:
-        return self._packed(
-            _algorithm.begin(self._algorithm(status), self._program.rules, [seed], status)
-        )
+        return _algorithm.begin(self._algorithm(status), self._program.rules, [seed], status)
 
     def advance(self, run: RunState, drawn: Draws) -> RunState:
         """One step, given its draws with the axes (seed, ...)."""
-        return self._packed(self._advance(self._unpacked(run), drawn, STEP_OUTPUTS)[0])
+        return self._advance(run, drawn, STEP_OUTPUTS)[0]
 
     def advance_watched(self, run: RunState, drawn: Draws) -> tuple[RunState, list[Array]]:
         """The same step, and what is watched of it."""
-        run, info = self._advance(self._unpacked(run), drawn, WATCHED_OUTPUTS)
+        run, info = self._advance(run, drawn, WATCHED_OUTPUTS)
         # The watch's own loops must not see the parameters that this step ruined.
         status = _algorithm.check_parameters(self._algorithm(run.status), run).status
         values = []
         for i, part in enumerate(self._parts):
-            given = {**info.shown[i], "state": run.state[i], "step": self._form([run.step], 0)}
+            given = {**info.shown[i], "state": run.state[i], "step": self._form([run.step])}
             own = self._call(i, "watch", ["watched"], status, effects=True, **given)["watched"]
             by_name, axes = (
-                dict(zip(part.watched, lanes.to_arrays(own), strict=True)),
+                dict(zip(part.watched, to_arrays(own), strict=True)),
                 status.alive.shape[1:],
             )
             values.append(
@@ -94,42 +93,32 @@ class Tile:
                     for name, like in self._program.watched.items()
                 ]
             )
-        return self._packed(run), stack(values)
+        return run, stack(values)
 
     def _advance(
         self, run: RunState, drawn: Draws, outputs: Sequence[str]
     ) -> tuple[RunState, Info]:
-        *inputs, made = self._form(drawn, 1)
+        *inputs, made = self._form(drawn, Varies.BY_SEED)
         algorithm, rules = self._algorithm(run.status, outputs, made), self._program.rules
         return _algorithm.advance(algorithm, rules, run, Inputs(run.step, *inputs), self._target)
 
     def observe(self, run: RunState, seed: list[Array]) -> tuple[Status, Records]:
         if self._scorer is not self:
-            return self._scorer.observe(lanes.to_arrays(run), seed)
-        algorithm, rules, run = (
-            self._algorithm(run.status),
-            self._program.rules,
-            self._unpacked(run),
-        )
-        run, scores = _algorithm.observe(algorithm, rules, run, self._form(seed, 1), self._target)
+            return self._scorer.observe(to_arrays(run), seed)
+        algorithm, rules = self._algorithm(run.status), self._program.rules
+        seed = self._form(seed, Varies.BY_SEED)
+        run, scores = _algorithm.observe(algorithm, rules, run, seed, self._target)
         params = stack(algorithm.params(run.state)) if self._program.keeps_path else []
         counts = [run.status.evaluations] * rules.counts_evaluations
-        return run.status, Records(list(scores.values()), lanes.to_arrays(params), counts, [])
+        return run.status, Records(list(scores.values()), to_arrays(params), counts, [])
 
     def params(self, run: RunState) -> list[list[Array]]:
-        return self._algorithm(run.status).params(self._unpacked(run).state)
+        return self._algorithm(run.status).params(run.state)
 
     def gradient(self, run: RunState, drawn: Draws) -> list[Array]:
-        states = self._unpacked(run).state
         return self._shared(
-            "step", "gradient", run.status, states, step=[run.step], **drawn._asdict()
+            "step", "gradient", run.status, run.state, step=[run.step], **drawn._asdict()
         )
-
-    def _packed(self, run: RunState) -> RunState:
-        return run._replace(state=self._program.packed(run.state, stack))
-
-    def _unpacked(self, run: RunState) -> RunState:
-        return run._replace(state=self._program.unpacked(run.state, _slice))
 
     def _algorithm(self, status: Status, outputs: Sequence[str] = (), made: Any = ()) -> Algorithm:
         """All parts as one algorithm, for runs with this status. Its `params` are by part.
@@ -160,17 +149,17 @@ class Tile:
             return [call(i, effects=True, shared=results[i], seed=seed)["state"] for i in indices]
 
         def step(states: list[Any], inputs: Inputs) -> tuple[list[Any], Info]:
-            given = {**inputs._asdict(), "step": self._form([inputs.step], 0)}
+            given = {**inputs._asdict(), "step": self._form([inputs.step])}
             results = shared("step", states, drawn=made, **given)
             moved = [
                 self._step(i, going, outputs, state=states[i], shared=results[i], **given)
                 for i in indices
             ]
-            loss = next(iter(lanes.to_arrays(stack([own["loss"] for own in moved]))), None)
+            loss = next(iter(to_arrays(stack([own["loss"] for own in moved]))), None)
             counts = None
             if self._program.rules.counts_evaluations:
                 one = [jnp.ones_like(status.evaluations[0])]
-                (counts,) = stack([lanes.to_arrays(own["evaluations"]) or one for own in moved])
+                (counts,) = stack([to_arrays(own["evaluations"]) or one for own in moved])
             return [own["state"] for own in moved], Info(loss, shown=moved, evaluations=counts)
 
         def score(states: list[Any], seed: list[Any], taken: Array) -> dict[str, Array]:
@@ -179,22 +168,22 @@ class Tile:
             else:  # Each part would only pick out its own share.
                 given = {"seed": seed}
                 if self._program.shared.score.uses("taken"):
-                    given["taken"] = self._form([jnp.broadcast_to(taken, status.alive.shape)], 3)
+                    each = jnp.broadcast_to(taken, status.alive.shape)
+                    given["taken"] = self._form([each], Varies.BY_RUN, leading=1)
                 scores = self._shared("score", "scores", status, states, **given)
-            return dict(zip(dict(self._program.rules.scores), lanes.to_arrays(scores), strict=True))
+            return dict(zip(dict(self._program.rules.scores), to_arrays(scores), strict=True))
 
         def checked(states: list[Any]) -> list[Any]:
             # A part that scores another point than its parameters has both, and so twice as many.
             own = read("checked", states)
             most = max(map(len, own))
-            return stack([leaves * (most // max(len(leaves), 1)) for leaves in own])
+            found = stack([leaves * (most // max(len(leaves), 1)) for leaves in own])
+            return found if self._program.in_lanes else to_arrays(found)
 
         def hold(is_held: Array, old: list[Any], new: list[Any]) -> list[Any]:
             return [
                 [
-                    after
-                    if same
-                    else jax.tree.map(functools.partial(_where, is_held[i]), before, after)
+                    after if same else _where(is_held[i], before, after)
                     for before, after, same in zip(old[i], new[i], self._parts[i].same, strict=True)
                 ]
                 for i in indices
@@ -211,7 +200,7 @@ class Tile:
             and not hazards(step.only("loss"))
         ):
             early = self._call(index, "step", ["loss"], status, **given)
-            is_sound = _algorithm.is_sound(early["loss"][0])
+            is_sound = _algorithm.is_sound(to_arrays(early["loss"][0]))
             status = status._replace(diverged=jnp.where(is_sound, status.diverged, 0))
         return self._call(index, "step", outputs, status, effects=True, **given) | early
 
@@ -259,7 +248,7 @@ class Tile:
             "operands": stack(operands),
             **drawn,
         }
-        is_lone = len(states) == self._program.tile.runs == 1
+        is_lone = len(states) == 1 and (self._program.tile.runs == 1 or self._has_runs_last)
         function = _over_axis(function, axes, 0, len(states), is_lone)
         alive = status.alive if hazards(graph) else None
         return _on_the_living(graph, function, inputs, alive, given)[output]
@@ -275,19 +264,45 @@ class Tile:
         )
 
         def function(groups: Groups) -> Groups:
+            if self._has_runs_last:
+                return runs_last.call(graph, tile.axes, {"state": same}, **groups)
             if not self._program.in_lanes:
                 return graph(**groups)
             return lanes.call(graph, in_common(graph, same), **groups)
 
         tile, batched = self._program.tile, function
+        if self._has_runs_last:
+            return function, inputs
         for axis in (0, 1) if tile.rows_last else (1, 0):
             ins, outs = jax.tree.map(lambda varies, i=axis: varies.value[i], (inputs, outputs))
             batched = _over_axis(batched, ins, outs, tile[axis], is_lone=tile.runs == 1)
         return batched, inputs
 
-    def _form(self, tree: Any, rank: int) -> Any:
-        """Arrays with `rank` axes over runs, in the form that the program computes in."""
-        return lanes.to_elements(tree, rank) if self._program.in_lanes else tree
+    @property
+    def _has_runs_last(self) -> bool:
+        return self._program.layout == "runs last"
+
+    def _form(self, tree: Any, varies: Varies = Varies.NOT, leading: int = 0) -> Any:
+        """Arrays in the program's layout. Their axes over runs follow `leading` others."""
+        if self._program.in_lanes:
+            return lanes.to_elements(tree, leading + varies.rank)
+        if not self._has_runs_last or varies is Varies.NOT:
+            return tree
+        if varies is Varies.BY_SEED:
+            return jax.tree.map(runs_last.BySeed, tree)
+        axes = self._program.tile.axes
+        if varies is Varies.BY_ROW:
+            tree = jax.tree.map(lambda x: jnp.repeat(x[:, None], axes[1], axis=1), tree)
+        return jax.tree.map(lambda x: Wide.of(x, axes, leading), tree)
+
+
+def to_arrays(tree: Any) -> Any:
+    """Values of any layout as arrays, with the axes of the runs first."""
+
+    def is_laid_out(node: Any) -> bool:
+        return isinstance(node, lanes.Lanes | Wide)
+
+    return jax.tree.map(lambda x: x.as_array() if is_laid_out(x) else x, tree, is_leaf=is_laid_out)
 
 
 def in_common(graph: Graph, same: Sequence[bool]) -> frozenset[int]:
@@ -321,12 +336,15 @@ def _on_the_living(graph: Graph, function: Any, inputs: Any, alive: Array, given
     if not hazards(graph):
         return function(given)
 
-    def borrow(x: jax.Array) -> jax.Array:
-        lender = x.reshape(alive.size, *x.shape[alive.ndim :])[alive.argmax()]
-        return _where(alive, x, lender)
+    def of_lender(x: Any) -> Any:
+        if _is_wide(x):
+            return x.of_one(alive.argmax())
+        return x.reshape(alive.size, *x.shape[alive.ndim :])[alive.argmax()]
 
     def sound(varies: Varies, tree: Any) -> Any:
-        return jax.tree.map(borrow, tree) if varies is Varies.BY_RUN and alive.size > 1 else tree
+        if varies is not Varies.BY_RUN or alive.size == 1:
+            return tree
+        return _where(alive, tree, jax.tree.map(of_lender, tree, is_leaf=_is_wide))
 
     given, function = jax.tree.map(sound, inputs, given), jax.jit(function)  # traced only once
     likes = jax.eval_shape(function, given)
@@ -335,8 +353,17 @@ def _on_the_living(graph: Graph, function: Any, inputs: Any, alive: Array, given
     )
 
 
-def _where(of_runs: Array, x: Array, otherwise: Array) -> Array:
-    return jnp.where(lax.broadcast_in_dim(of_runs, x.shape, range(of_runs.ndim)), x, otherwise)
+def _is_wide(node: Any) -> bool:
+    return isinstance(node, Wide)
+
+
+def _where(of_runs: Array, tree: Any, otherwise: Any) -> Any:
+    def each(x: Any, other: Any) -> Any:
+        if _is_wide(x):
+            return x.where(of_runs, other)
+        return jnp.where(lax.broadcast_in_dim(of_runs, x.shape, range(of_runs.ndim)), x, other)
+
+    return jax.tree.map(each, tree, otherwise, is_leaf=_is_wide)
 
 
 def _slice(tree: Any, index: int) -> Any:

@@ -12,6 +12,7 @@ from jaxrace._compiler import kernel
 from jaxrace._compiler.graph import Graph, inner_graphs
 from jaxrace._compiler.groups import Group
 from jaxrace._compiler.program import Program, Shape
+from jaxrace._runtime.cost import Cost
 from jaxrace._runtime.plan import (
     Estimate,
     Job,
@@ -42,8 +43,8 @@ _UNROLL_FROM_STEPS = 5000  # since they take 2.5 times as long to compile
 
 
 class AcceleratorPlanner(Planner):
-    def seconds(self, path: str, work: float, operations: int) -> tuple[float, float]:
-        return work * _SECONDS[path][0], operations * _SECONDS[path][1]
+    def seconds(self, path: str, step: Cost) -> tuple[float, float]:
+        return step.work * _SECONDS[path][0], step.operations * _SECONDS[path][1]
 
     def lanes_obstacle(self, group: Group) -> str:
         if any(_rounds_products(x) for role in ("step", "score") for x in group.graphs_for(role)):

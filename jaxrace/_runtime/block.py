@@ -70,7 +70,7 @@ class Block:
             return
         pairs = zip(self.places, self.executables.bundle.groups, strict=True)
         stored = [earlier.states(place, outputs.STATUS_BYTES + x.state_bytes) for place, x in pairs]
-        self._run = saved.unpack(self._program, stored, step, self._real())
+        self._run = saved.unpack(self.executables.bundle, stored, step, self._real())
 
     def advance(self, drawn: Draws, time: Slice, at: slice) -> Callable[[Arrays], None]:
         """Take the runs through a slice. Gives what stores its records, even during the next."""
@@ -84,8 +84,10 @@ class Block:
     def states(self) -> Iterator[np.ndarray]:
         """For each part, the runs as bytes."""
         status, states = jax.tree.map(np.asarray, self._run.status), self._leaves(self._run)
-        for i, (part, place) in enumerate(zip(self._program.parts, self.places, strict=True)):
-            yield place.trim(saved.pack(part, states[i], of_part(status, i)))
+        for i, (group, place) in enumerate(
+            zip(self.executables.bundle.groups, self.places, strict=True)
+        ):
+            yield place.trim(saved.pack(group, states[i], of_part(status, i)))
 
     def params(self) -> list[list[np.ndarray]]:
         """For each part, the leaves of its runs' scored parameters."""
@@ -162,7 +164,7 @@ class Block:
 
     def _leaves(self, run: RunState) -> list[list[np.ndarray]]:
         """Each part's state, on the host."""
-        return self._program.unpacked(jax.tree.map(np.asarray, run.state), of_part)
+        return jax.tree.map(np.asarray, run.state)
 
     def _real(self) -> np.ndarray:
         real = np.zeros((len(self.places), *self._program.block.axes), bool)

@@ -1,23 +1,25 @@
-"""Plans for a CPU: tiles that fit its caches and vectors, and a job for each core.
+"""Plans for a CPU: tiles that fit its caches and vectors, and a job for each core."""
 
-The constants were fitted to the benchmarks on a CPU with AVX-512.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from typing import cast
 
 import jax
 import numpy as np
 
+from jaxrace._compiler import turns
 from jaxrace._compiler.compat import Style
-from jaxrace._compiler.program import Program, Shape
+from jaxrace._compiler.hazards import Hazard
+from jaxrace._compiler.program import Layout, Program, Shape
+from jaxrace._compiler.runs_last_rules import VECTOR
 from jaxrace._forms import size_in_bytes
+from jaxrace._runtime import cpu_speed
+from jaxrace._runtime.cost import Cost
 from jaxrace._runtime.plan import (
     Estimate,
     Job,
     Members,
     Planner,
     drawn_bytes,
-    in_entries_order,
     pieces,
     rows_of,
     steering,
@@ -28,14 +30,16 @@ from jaxrace._runtime.timeline import Timeline, cut, even
 _MOST_PARTS = 8
 _SHORTEST_CALL_SECONDS = 0.01  # long enough to hide Python's share of a call
 _SHARE_FOR_DRAWS = 0.02
-_COMPILE_SECONDS = 0.4  # of padding, that a second program would cost too
-_STUDY_TILE = Shape(4, 1)  # two for a batch of an adaptive search, and little padding for finalists
+_COMPILE_SECONDS = 1.0  # what a second program for a small model costs
+_MOST_TURNS = 16  # groups in one program; more would keep the other cores from compiling
+_MOST_RUNS = 1024  # in a tile
+# For batches of an adaptive search, with little padding for finalists.
+_STUDY_TILES: dict[Layout, Shape] = {"vmap": Shape(4, 1), "runs last": Shape(8, 2)}
 _LIGHT_CALLS = 64
 _MOST_BLOCKS = 16  # in a job, so that its progress can be stored every few seconds
 _BUFFER_BYTES = 8 << 20  # for the draws, and for the records, of one call
 _JOB_BYTES = 64 << 20
-_L1_BYTES, _L2_BYTES = 24 << 10, 512 << 10  # half of each cache
-_VECTOR = 16  # floats in a register
+_L1_BYTES = 24 << 10  # half of that cache
 # From this release XLA makes one function of a small loop by itself, and compiles it sooner.
 _JOINS_SMALL_LOOPS = jax.__version_info__ >= (0, 12)
 
@@ -43,14 +47,18 @@ Tiles = Sequence[tuple[Members, Shape]]  # each bundle's
 
 
 class CpuPlanner(Planner):
-    def seconds(self, path: str, work: float, operations: int) -> tuple[float, float]:
-        return (work * 3e-11, operations * 4e-8) if path == "vmap" else (work * 1e-11, work * 2e-10)
+    def seconds(self, path: str, step: Cost) -> tuple[float, float]:
+        return cpu_speed.seconds(cast(Layout, path), step, Shape(1, 1), 0)
 
     def family_jobs(self, family: Members) -> list[Job]:
-        in_study = steering.get().is_one_of_many and family[0].path == "vmap"
-        light = None if in_study else self._light_tiles(family)
-        tiles = light or _with_common_seeds([(x, self._tile(x)) for x in self._bundles(family)])
-        blocks = self._blocks(tiles, may_grow=family[0].path == "lanes" and not light)
+        in_lanes, choices = family[0].path == "lanes", steering.get()
+        in_study = choices.is_one_of_many and not in_lanes
+        is_forced = choices.path == "runs last" or choices.tile
+        light = None if in_study or is_forced else self._light_tiles(family)
+        tiles = light or _with_common_seeds(
+            self._lane_tiles(family) if in_lanes else self._array_tiles(family)
+        )
+        blocks = self._blocks(tiles, may_grow=not (light or in_study or family[0].is_alone))
         time = self._timeline(family, tiles, blocks, coarse=bool(light))
 
         calls, most_held = [], 0
@@ -96,55 +104,79 @@ class CpuPlanner(Planner):
         is_light = fits and is_short and sum(calls) <= _LIGHT_CALLS
         return [(x, tile) for x in bundles] if is_light else None
 
-    def _bundles(self, family: Members) -> list[Members]:
-        """Groups of like size share a program where that spares compiling a model again."""
-        first, room = family[0], min(_JOB_BYTES, self.memory)
-        # A few runs in lanes wait on their own last step, and meanwhile another part's can go on.
-        if first.path == "lanes" and rows_of(family) * self._most_seeds <= _VECTOR:
-            return [family[i : i + _MOST_PARTS] for i in range(0, len(family), _MOST_PARTS)]
-        if first.is_alone or first.path == "lanes" or first.group.problems.shared is None:
-            return [[each] for each in family]
-        bundles: list[list[Estimate]] = []
-        for each in sorted(family, key=lambda each: -each.group.rows):
-            last = bundles[-1] if bundles else []
-            fits = sum(other.working_bytes for other in [*last, each]) <= room
-            padding = last[0].group.rows - each.group.rows if last else 0
-            wasted = padding * self.request.seeds * self.request.steps * each.run_seconds
-            is_worthwhile = padding <= each.group.rows / 4 or wasted <= _COMPILE_SECONDS
-            if last and fits and len(last) < _MOST_PARTS and is_worthwhile:
-                last.append(each)
-            else:
-                bundles.append([each])
-        return [in_entries_order(members, family) for members in bundles]
+    def _lane_tiles(self, family: Members) -> Tiles:
+        # A few runs wait on their own last step, and meanwhile another part's can go on.
+        size = _MOST_PARTS if rows_of(family) * self._most_seeds <= VECTOR else 1
+        bundles = (family[i : i + size] for i in range(0, len(family), size))
+        return [(members, self._lane_tile(members)) for members in bundles]
 
-    def _tile(self, members: Members) -> Shape:
-        if members[0].is_alone:
-            return Shape(1, 1)
-        rows, seeds, in_lanes = rows_of(members), self._most_seeds, members[0].path == "lanes"
+    def _lane_tile(self, members: Members) -> Shape:
+        rows, seeds = rows_of(members), self._most_seeds
         state = max(1, sum(each.group.state_bytes for each in members))
-        if in_lanes:
-            runs = int(np.clip(_L1_BYTES // state, 4 * _VECTOR, 512))
-        else:
-            runs = min(_L2_BYTES // state, 1024)
-        runs = max(1, min(runs, self.memory // max(1, sum(x.working_bytes for x in members))))
-        if in_lanes and rows < min(seeds, _VECTOR):
+        runs = min(int(np.clip(_L1_BYTES // state, 4 * VECTOR, 512)), self._most_runs(members))
+        if rows < min(seeds, VECTOR):
             across = _in_vectors(seeds, runs)
             return Shape(even(rows, runs // across), across)
-        if in_lanes:
-            across = _in_vectors(rows, runs)
-            return Shape(across, even(seeds, runs // across), rows_last=True)
-        if steering.get().is_one_of_many and runs >= _STUDY_TILE.runs:
-            padded = pieces(rows, _STUDY_TILE.rows) * _STUDY_TILE.rows * self.request.seeds
-            extra = (
-                step_seconds(members, _STUDY_TILE, padded)
-                - sum(x.run_seconds for x in members) * rows * self.request.seeds
-            )
-            if extra * self.request.steps <= _COMPILE_SECONDS * self.machine.workers:
-                return _STUDY_TILE
-        # Workers that lack seeds share the rows.
-        sharers = pieces(self.machine.workers, self.request.seeds)
-        across = _power_of_two(rows, min(runs, 1 << (pieces(rows, sharers) - 1).bit_length()))
-        return Shape(across, _power_of_two(seeds, runs // across))
+        across = _in_vectors(rows, runs)
+        return Shape(across, even(seeds, runs // across), rows_last=True)
+
+    def _most_runs(self, members: Members) -> int:
+        return max(1, self.memory // max(1, sum(each.working_bytes for each in members)))
+
+    def _array_tiles(self, family: Members) -> Tiles:
+        """Each group has blocks of its own. Those of one model take turns in one program."""
+        if family[0].is_alone:
+            return [([each], Shape(1, 1)) for each in family]
+        alike: dict[Hashable, list[Estimate]] = {}
+        for each in family:
+            key = turns.likeness(each.group) if each.group.problems.shared else each.group
+            alike.setdefault(key, []).append(each)
+        found = []
+        for own in alike.values():
+            size = even(len(own), _MOST_TURNS)
+            for members in (own[i : i + size] for i in range(0, len(own), size)):
+                layout, tile = self._fastest(members)
+                groups = turns.in_turns([each.group for each in members])
+                for each, group in zip(members, groups, strict=True):
+                    run, fixed = _in_tile(each, layout, tile)
+                    changed = {"path": layout, "run_seconds": run, "tile_seconds": fixed}
+                    found.append(([each._replace(group=group, **changed)], tile))
+        return found
+
+    def _fastest(self, members: Members) -> tuple[Layout, Shape]:
+        """The layout and tile in which these groups should finish soonest."""
+        choices, seeds = steering.get(), self.request.seeds
+        most = min(self._most_runs([each]) for each in members)
+        limits: dict[Layout, int] = {"vmap": min(most, _MOST_RUNS)}
+        hazards = members[0].group.hazards
+        if choices.path != "vmap" and most >= VECTOR and hazards in (Hazard.NONE, Hazard.LOOP):
+            limits["runs last"] = min(most // VECTOR, 2) * VECTOR
+        if choices.path in limits:
+            limits = {choices.path: limits[choices.path]}
+        if choices.tile:
+            return next(iter(limits)), choices.tile
+
+        def seconds(option: tuple[Layout, Shape]) -> float:
+            tile, work, count = option[1], 0.0, 0
+            for each in members:
+                run, fixed = _in_tile(each, *option)
+                own = pieces(each.group.rows, tile.rows) * pieces(seeds, tile.seeds)
+                work, count = work + own * (tile.runs * run + fixed), count + own
+            return work / count * pieces(count, self.machine.workers) * self.request.steps
+
+        options = [
+            (layout, tile)
+            for layout, limit in limits.items()
+            for tile in _tiles_up_to(limit, rows_of(members), seeds)
+        ]
+        best = min(options, key=seconds)
+        if choices.is_one_of_many:
+            usual = [x for x in _STUDY_TILES.items() if x[1].runs <= limits.get(x[0], 0)]
+            # A study's races fill about half of a vector of runs, and most of a smaller tile.
+            usual.sort(key=lambda x: _run_seconds(members, *x) * (2 if x[0] == "runs last" else 1))
+            if usual and seconds(usual[0]) - seconds(best) <= _COMPILE_SECONDS:
+                return usual[0]
+        return best
 
     def _blocks(self, tiles: Tiles, may_grow: bool) -> list[Shape]:
         """Each bundle's runs for one call: whole tiles, with the same seeds for all bundles."""
@@ -158,11 +190,20 @@ class CpuPlanner(Planner):
             fits = 2 * needed <= min(self.memory, _BUFFER_BYTES)
             return fits and seconds < _SHORTEST_CALL_SECONDS
 
-        rows = []
-        for members, tile in tiles:
-            rows.append(tile.rows)
-            while rows[-1] < rows_of(members) and is_short(members, tile, rows[-1] * seeds):
-                rows[-1] *= 2
+        def grown(alike: Tiles) -> int:
+            """Groups that take turns in one program need blocks of one shape."""
+            height, count = alike[0][1].rows, 1
+            needed = pieces(max(rows_of(members) for members, _ in alike), height)
+            while count < needed and all(is_short(*x, count * height * seeds) for x in alike):
+                count *= 2
+            return height * (count if alike[0][0][0].path == "lanes" else even(needed, count))
+
+        programs = [(members[0].group.graphs, members[0].path) for members, _ in tiles]
+        sharers: dict[Hashable, list[tuple[Members, Shape]]] = {}
+        for program, pair in zip(programs, tiles, strict=True):
+            sharers.setdefault((program, pair[1]), []).append(pair)
+        heights = {key: grown(alike) for key, alike in sharers.items()}
+        rows = [heights[program, tile] for program, (_, tile) in zip(programs, tiles, strict=True)]
         while 2 * seeds <= self._most_seeds // 2 and all(
             is_short(*pair, count * seeds) for pair, count in zip(tiles, rows, strict=True)
         ):
@@ -199,6 +240,8 @@ class CpuPlanner(Planner):
         return min(len(calls), max(for_memory, for_balance, affordable))
 
     def _style(self, members: Members, block: Shape, is_light: bool) -> Style:
+        if members[0].path == "runs last":
+            return "runs last"
         if members[0].path == "lanes":
             is_brief = is_light and block.runs == 1 and self.request.steps <= 10_000
             return "hasty" if is_brief else "one core"
@@ -215,20 +258,27 @@ class CpuPlanner(Planner):
             members,
             block,
             tile=tile,
-            stacked=() if in_lanes else _stacked(members),
             one_function=in_lanes and not (is_light and _JOINS_SMALL_LOOPS),
             style=self._style(members, block, is_light),
         )
 
 
-def _stacked(members: Members) -> tuple[tuple[int, ...], ...]:
-    """Each group's leaves that the common gradient takes, if it takes only such."""
-    found = []
-    for group in (each.group for each in members):
-        step = group.graphs.step
-        leaves = {name: i for i, name in enumerate(step.inputs["state"]) if not group.same[i]}
-        found.append(tuple(leaves.get(name, -1) for name in step.outputs.get("operands", ())))
-    return tuple(found) if len(found) > 1 and all(min(x, default=-1) >= 0 for x in found) else ()
+def _tiles_up_to(most: int, rows: int, seeds: int) -> Iterator[Shape]:
+    """Tiles that cut the runs evenly, and come close to each power of two."""
+    for runs in (1 << power for power in range(most.bit_length())):
+        for across in sorted({even(seeds, size) for size in range(1, min(seeds, runs, 32) + 1)}):
+            yield Shape(even(rows, runs // across), across)
+        if rows < runs:
+            yield Shape(rows, even(seeds, runs // rows))
+
+
+def _in_tile(each: Estimate, layout: Layout, tile: Shape) -> tuple[float, float]:
+    return cpu_speed.seconds(layout, each.step, tile, each.cached_bytes)
+
+
+def _run_seconds(members: Members, layout: Layout, tile: Shape) -> float:
+    pairs = (_in_tile(each, layout, tile) for each in members)
+    return sum(run + fixed / tile.runs for run, fixed in pairs)
 
 
 def _with_common_seeds(tiles: Tiles) -> Tiles:
@@ -243,9 +293,9 @@ def _with_common_seeds(tiles: Tiles) -> Tiles:
 
 def _in_vectors(count: int, most: int) -> int:
     """The size of the fewest equal tiles of whole vectors, whose spare lanes cost nothing."""
-    if min(count, most) < _VECTOR:
-        return _power_of_two(count, most, least=_VECTOR)
-    return _VECTOR * even(pieces(count, _VECTOR), most // _VECTOR)
+    if min(count, most) < VECTOR:
+        return _power_of_two(count, most, least=VECTOR)
+    return VECTOR * even(pieces(count, VECTOR), most // VECTOR)
 
 
 def _power_of_two(count: int, most: int, least: int = 1) -> int:

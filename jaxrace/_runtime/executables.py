@@ -17,6 +17,11 @@ from jaxrace._runtime.plan import Bundle
 from jaxrace._runtime.timeline import Timeline
 
 _LOG = logging.getLogger("jaxrace")
+_EXPERIMENTS = {
+    "kernel": "GPU kernel",
+    "lanes": "loop as one function",
+    "runs last": "loop with the runs last",
+}
 
 
 class Placed:
@@ -199,7 +204,7 @@ class Executables:
         try:
             self._compile_loop(planned)
         except Exception as error:
-            kind = "GPU kernel" if planned.kernel else "loop as one function"
+            kind = _EXPERIMENTS[planned.path]
             _LOG.info("Taking the slower path, since the %s failed: %s", kind, error)
             return plain, (f"The {kind} failed with {type(error).__name__}",)
         return planned, ()
@@ -217,5 +222,7 @@ class Executables:
 
 
 def _without_experiments(program: Program) -> Program:
-    """Both fast loops rest on experimental parts of JAX, whose failure may only cost speed."""
+    """The fast loops rest on experimental parts of JAX, whose failure may only cost speed."""
+    if program.layout == "runs last":
+        return program._replace(layout="vmap", style="one core")
     return program._replace(kernel=(), length=0, one_function=False)

@@ -21,8 +21,9 @@ from jaxrace._compiler import lanes
 from jaxrace._compiler.graph import Graph
 from jaxrace._compiler.groups import Group
 from jaxrace._compiler.hazards import Hazard
-from jaxrace._compiler.program import Part, Program, Shape, draws_like, shared_graphs
+from jaxrace._compiler.program import Layout, Part, Program, Shape, draws_like, shared_graphs
 from jaxrace._compiler.rewrite import LAPACK
+from jaxrace._compiler.runs_last import width
 from jaxrace._compiler.tile import STEP_OUTPUTS, WATCHED_OUTPUTS, in_common
 from jaxrace._forms import size_in_bytes
 from jaxrace._runtime import cost
@@ -36,7 +37,8 @@ _ALWAYS_LANES_OPERATIONS = 400
 class Steering(NamedTuple):
     """Choices that studies, tests and benchmarks may override, with `steered`."""
 
-    path: Literal["lanes", "vmap"] | None = None  # lanes wherever they can be, or never
+    path: Layout | None = None  # this one wherever it can be
+    tile: Shape | None = None  # on a CPU, outside lanes
     light_seconds: float = 0.02  # a race shorter than this is all compiling
     call_seconds: float = 0.1  # a call cannot be interrupted, so it stays short
     store_seconds: float = 2.0  # between a checkpoint's writes
@@ -100,10 +102,10 @@ class Job(NamedTuple):
     def one_run_at_a_time(self, seeds: int) -> Iterator["Job"]:
         """A job for each of this one's runs, in a race with that many seeds."""
         for bundle, first in self.blocks:
-            rows, width, _ = bundle.program.block
+            rows, across, _ = bundle.program.block
             for single, group in zip(bundle.singles, bundle.groups, strict=True):
                 for row in range(first, min(first + rows, group.rows)):
-                    for seed in range(self.first_seed, min(self.first_seed + width, seeds)):
+                    for seed in range(self.first_seed, min(self.first_seed + across, seeds)):
                         yield self._replace(first_seed=seed, blocks=((single, row),))
 
 
@@ -111,11 +113,13 @@ class Estimate(NamedTuple):
     """A group's path, and what one step of it costs there."""
 
     group: Group
-    path: Literal["kernel", "lanes", "vmap"]
+    path: Layout | Literal["kernel"]
     reason: str  # why the path is no faster one
     working_bytes: int  # for one run: the state as it goes in and comes out, and scratch
     run_seconds: float  # for one run
     tile_seconds: float  # for a tile, however small
+    step: cost.Cost  # with its share of the scoring
+    cached_bytes: int  # for one run: what a step goes through
 
     @property
     def is_alone(self) -> bool:
@@ -148,7 +152,7 @@ class Planner(abc.ABC):
         """The jobs of groups that all take the same path, and so could share a program."""
 
     @abc.abstractmethod
-    def seconds(self, path: str, work: float, operations: int) -> tuple[float, float]:
+    def seconds(self, path: str, step: cost.Cost) -> tuple[float, float]:
         """What a step of this cost takes on a path: for each run, and for each tile."""
 
     def estimates(self) -> list[Estimate]:
@@ -163,10 +167,12 @@ class Planner(abc.ABC):
         steps, scores = ([cost.of(x) for x in group.graphs_for(role)] for role in ("step", "score"))
         scores += map(cost.of, group.graphs_for("watch"))
         share_scored = np.count_nonzero(request.record >= request.first_step) / request.steps
-        work = sum(x.work for x in steps) + sum(x.work for x in scores) * share_scored
-        working = 2 * group.state_bytes + max(each.scratch for each in steps + scores)
-        seconds = self.seconds(path, work, sum(x.operations for x in steps))
-        return Estimate(group, path, reason, working, *seconds)
+        # Only its work counts in scoring, since that is rare and its operations are large.
+        scores = [x._replace(operations=0, matrices=0) for x in scores]
+        step = cost.total([*((x, 1) for x in steps), *((x, share_scored) for x in scores)])
+        working = 2 * group.state_bytes + step.scratch
+        cached = group.state_bytes + max(each.scratch for each in steps)
+        return Estimate(group, path, reason, working, *self.seconds(path, step), step, cached)
 
     def race_seconds(self, each: Estimate) -> float:
         """For all of a group's runs, in one tile."""
@@ -193,7 +199,7 @@ class Planner(abc.ABC):
             rules=_rules(groups),
             needs=_needs(family),
             block=block,
-            in_lanes=members[0].path != "vmap",
+            layout="lanes" if members[0].path == "kernel" else members[0].path,
             keeps_path=self.request.keeps_path,
             **rest,
         )
@@ -201,9 +207,10 @@ class Planner(abc.ABC):
     def calls(self, members: Members, program: Program, time: Timeline, light: bool) -> list[Job]:
         """A job for each block that takes the first seeds."""
         groups, reasons = zip(*((each.group, each.reason) for each in members), strict=True)
-        bundle, block = Bundle(groups, program, reasons), program.block
-        seconds = step_seconds(members, program.tile, block.runs) * self.request.steps
-        working = block.runs * self.run_bytes(members, time.segments)
+        bundle, block, tile = Bundle(groups, program, reasons), program.block, program.tile
+        seconds = step_seconds(members, tile, block.runs) * self.request.steps
+        spare = width(*tile.axes) - tile.runs if program.layout == "runs last" else 0
+        working = (block.runs + spare) * self.run_bytes(members, time.segments)
         working += 2 * drawn_bytes(members, block.seeds) * time.length  # and a rearranged copy
         return [
             Job(time, 0, ((bundle, row),), not self._is_random, light, seconds, working)
@@ -215,7 +222,8 @@ class Planner(abc.ABC):
         return [job._replace(first_seed=first) for first in first_seeds for job in jobs]
 
     def _estimate(self, group: Group) -> Estimate:
-        size = "lanes are switched off" if steering.get().path == "vmap" else _size_as_lanes(group)
+        is_off = steering.get().path not in (None, "lanes")
+        size = "lanes are switched off" if is_off else _size_as_lanes(group)
         if isinstance(size, str):
             return self.on_path(group, "vmap", size)
         if obstacle := self.lanes_obstacle(group):

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrace._algorithm import NEVER, RunState, Status, first_status
-from jaxrace._compiler.program import Part, Program
+from jaxrace._compiler.groups import Group
 from jaxrace._forms import size_in_bytes
 from jaxrace._runtime.outputs import Place
+from jaxrace._runtime.plan import Bundle
 
 _UNUSED = Status(NEVER, NEVER, NEVER, NEVER, np.int32(0), np.int32(0))
 
@@ -60,12 +61,15 @@ def from_bytes(stored: np.ndarray, likes: Sequence[Any]) -> list[np.ndarray]:
     return [x.copy().view(like.dtype).reshape(*stored.shape[:-1], *like.shape) for x, like in pairs]
 
 
-def pack(part: Part, state: Sequence[Any], status: Status) -> np.ndarray:
-    """One part's runs, by (row, seed, byte). The step is kept apart."""
+def pack(group: Group, state: Sequence[Any], status: Status) -> np.ndarray:
+    """One group's runs, by (row, seed, byte). The step is kept apart."""
     runs = status.diverged.shape
     pairs = zip(status, _UNUSED, strict=True)
     fields = [np.full(runs, unused) if field is None else field for field, unused in pairs]
-    whole = part.map(np.asarray, lambda x: np.broadcast_to(x, runs + x.shape), state)
+    whole = [
+        np.broadcast_to(state[i], runs + state[i].shape) if group.same[i] else state[i]
+        for i in group.own_leaves
+    ]
     return to_bytes([*fields, *whole], runs)
 
 
@@ -74,19 +78,23 @@ def split(stored: np.ndarray, state_like: Sequence[Any]) -> tuple[Status, list[n
     return Status(*leaves[: len(_UNUSED)]), leaves[len(_UNUSED) :]
 
 
-def unpack(program: Program, stored: Sequence[np.ndarray], step: int, real: np.ndarray) -> RunState:
+def unpack(bundle: Bundle, stored: Sequence[np.ndarray], step: int, real: np.ndarray) -> RunState:
     """Undo `pack` for each part of a block, which may be larger. Runs not `real` are dead."""
-    states, statuses, axes = [], [], program.block.axes
-    for part, own, is_real in zip(program.parts, stored, real, strict=True):
+    program, states, statuses = bundle.program, [], []
+    axes = program.block.axes
+    for part, group, own, is_real in zip(program.parts, bundle.groups, stored, real, strict=True):
         padding = [(0, size - have) for size, have in zip(axes, own.shape, strict=False)]
-        init = part.graphs.init
-        status, state = split(np.pad(own, [*padding, (0, 0)]), init.likes(init.outputs["state"]))
+        likes = part.graphs.init.likes(part.graphs.init.outputs["state"])
+        padded = np.pad(own, [*padding, (0, 0)])
+        status, leaves = split(padded, [likes[i] for i in group.own_leaves])
+        state = [np.zeros(axes + like.shape, like.dtype) for like in likes]
+        for i, leaf in zip(group.own_leaves, leaves, strict=True):
+            state[i] = leaf
         statuses.append(status._replace(diverged=np.where(is_real, status.diverged, np.int32(0))))
         # Runs that have ended stop counting steps.
         live = np.unravel_index(program.rules.going(statuses[-1]).argmax(), axes)
         states.append(part.map(np.asarray, lambda x, at=live: np.asarray(x[at]), state))
-    packed = program.packed(states, lambda own: list(map(np.stack, zip(*own, strict=True))))
     fields = zip(first_status(program.rules), np.stack(statuses, axis=1), strict=True)
     return RunState(
-        packed, np.int32(step), Status(*(None if x is None else own for x, own in fields))
+        states, np.int32(step), Status(*(None if x is None else own for x, own in fields))
     )

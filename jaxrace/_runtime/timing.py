@@ -37,7 +37,7 @@ def seconds_a_step(group: Group, row: int, seed: int, settings: Settings) -> flo
         needs=group.needs,
         block=Shape(1, 1),
         tile=Shape(1, 1),
-        in_lanes=False,
+        layout="vmap",
         keeps_path=False,
         style="all cores",
         stride=stride,

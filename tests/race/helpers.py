@@ -21,6 +21,10 @@ def lanes_path():
     return steered(path="lanes")
 
 
+def runs_last_path(**choices):
+    return steered(path="runs last", **choices)
+
+
 def tiled(**choices):
     """Plan a small race as if it were large; with `call_seconds`, in many slices of time."""
     return steered(light_seconds=0, **choices)
@@ -39,7 +43,9 @@ def as_on_a_card():
     return planned_for("gpu")
 
 
-ON_EVERY_PATH = pytest.mark.parametrize("path", [lanes_path, plain_path, in_slices, as_on_a_card])
+ON_EVERY_PATH = pytest.mark.parametrize(
+    "path", [lanes_path, runs_last_path, plain_path, in_slices, as_on_a_card]
+)
 
 
 def plain_loop(f, start, optimizer, steps, noise=None):

@@ -11,7 +11,15 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from jax.experimental.ode import odeint
-from race.helpers import lanes_path, losses, plain_loop, plain_path, planned_for, tiled
+from race.helpers import (
+    lanes_path,
+    losses,
+    plain_loop,
+    plain_path,
+    planned_for,
+    runs_last_path,
+    tiled,
+)
 
 import jaxrace
 from jaxrace import Problem, axis, grid, log_grid, problems, race, schedules, sweep, uniform
@@ -77,7 +85,9 @@ STAGES = {
 PLANS = {
     "as planned": contextlib.nullcontext,
     "lanes": lanes_path,
+    "runs last": runs_last_path,
     "vmap": plain_path,
+    "vmap in turns": lambda: tiled(path="vmap"),
     "as on an accelerator": lambda: planned_for("tpu", call_seconds=2e-5),
     "in slices": lambda: tiled(call_seconds=1e-7),
 }
@@ -129,7 +139,7 @@ def assert_as_alone(terms, names, values, rates, plan):
             np.testing.assert_allclose(found[i], expected, rtol=1e-6, err_msg=str(configs[i]))
 
 
-@settings(max_examples=25, phases=[Phase.generate])
+@settings(max_examples=30, phases=[Phase.generate])
 @given(
     st.lists(st.sampled_from(list(TERMS)), max_size=2),
     swept_stages(),
@@ -214,7 +224,7 @@ def test_our_own_optimizers_and_schedules_stay_traced_behind_a_users_factory():
 
 
 @pytest.mark.parametrize("rates", [2, 4096])
-@pytest.mark.parametrize("path", [lanes_path, plain_path])
+@pytest.mark.parametrize("path", [lanes_path, runs_last_path, plain_path])
 @pytest.mark.parametrize(
     "keep_if_finite",
     [
@@ -238,7 +248,7 @@ def test_a_mask_meets_infinity_as_in_a_plain_step(keep_if_finite, path, rates):
 
 
 @pytest.mark.parametrize("rates", [2, 4096])
-@pytest.mark.parametrize("path", [lanes_path, plain_path])
+@pytest.mark.parametrize("path", [lanes_path, runs_last_path, plain_path])
 def test_an_exact_quotient_is_not_rounded_down(path, rates):
     def factory(total, unused):
         return counting(lambda g, count: -g * jnp.floor(total / count))
