@@ -45,6 +45,23 @@ def compile_loop(factory, gradient, score, records, unroll=1):
     return jax.jit(jax.vmap(over_rates, (None, 0, 0, None)))
 
 
+def compile_exact_loop(factory, function, start, steps):
+    """The same for a function without noise, whose loss at every step comes with its gradient."""
+
+    def one_run(rate, seed):
+        optimizer, params = factory(rate), start(jax.random.fold_in(jax.random.key(seed), 0))
+
+        def step(carry, _):
+            loss, grads = jax.value_and_grad(function)(carry[0])
+            updates, state = optimizer.update(grads, carry[1], carry[0])
+            return (optax.apply_updates(carry[0], updates), state), loss
+
+        losses = jax.lax.scan(step, (params, optimizer.init(params)), length=steps + 1)[1]
+        return losses[:, None], jnp.where(jnp.isfinite(losses), NEVER, jnp.arange(steps + 1)).min()
+
+    return jax.jit(jax.vmap(jax.vmap(one_run, (0, None)), (None, 0)))
+
+
 def dispatch(programs, rates, starts, draws, data=None):
     pending = [program(rates, starts, draws, data) for program in programs]
     return jax.device_get(pending)

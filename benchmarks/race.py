@@ -62,6 +62,28 @@ for kind, table in ("Model", models.FITTED), ("Unseen", models.UNSEEN):
             "warm",
             target,
         )
+PROCESS = functools.partial(
+    workloads.Exact, function=workloads.likelihood, size=3, only="Adam", rates=8, seeds=4
+)
+SHORT_PROCESS = functools.partial(PROCESS, steps=50, records=50, rate_range=(0.01, 1))
+ROWS["Gaussian process"] = SHORT_PROCESS, "warm", "1×"
+ROWS["Gaussian process, long"] = functools.partial(PROCESS, steps=1000, records=1000), "warm", "1×"
+ONE = {"only": "Adam", "rates": 7, "seeds": 3, "steps": 1000, "records": 10}
+for name, make in {
+    "Rosenbrock": functools.partial(Landscape, **ONE),
+    "springs, 7-D": functools.partial(sliced(workloads.springs, 7), **ONE),
+    "Dixon-Price, 30-D": functools.partial(sliced(workloads.dixon_price, 30), **ONE),
+    "Gaussian process": SHORT_PROCESS,
+    "L-BFGS": ROWS["L-BFGS"][0],
+    "logistic regression": functools.partial(
+        Network, factory=jaxrace.problems.logistic_regression, **ONE
+    ),
+    "network 2-16-16-3": functools.partial(
+        Network, factory=models.FITTED["Network 2-16-16-3"][0], **ONE
+    ),
+    "digits_mlp": functools.partial(Network, **ONE),
+}.items():
+    ROWS[f"One entry, cold: {name}"] = make, "cold", "1×"
 ROWS = {name: timing.Row(*row) for name, row in ROWS.items()}
 
 if __name__ == "__main__":

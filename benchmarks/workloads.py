@@ -49,16 +49,20 @@ class Workload:
     steps: int
     records: int
     library: object = optax  # whose optimizers the race gets; the baseline always has optax's
+    only: str | None = None  # one entry, instead of all five
     unroll: int = 1
     # No run diverges at these rates, so the race gains nothing by skipping diverged tiles.
     rate_range: tuple = (1e-5, 1e-3)
     programs: list = field(default_factory=list)
 
+    def factories(self, library):
+        return {name: x for name, x in optimizers(library).items() if self.only in (None, name)}
+
     def race(self, **options):
         rates = jaxrace.log_grid(*self.rate_range, self.rates)
         entries = {
             name: jaxrace.sweep(factory, learning_rate=rates)
-            for name, factory in optimizers(self.library).items()
+            for name, factory in self.factories(self.library).items()
         }
         settings = {"steps": self.steps, "seeds": self.seeds, "record": self.records, **options}
         return jaxrace.race(self.problem(), entries, keep="none", progress=False, **settings)
@@ -66,7 +70,7 @@ class Workload:
     def baseline(self, inputs=None):
         self.programs = self.programs or [
             baseline.compile_loop(factory, self.gradient, self.score, self.records, self.unroll)
-            for factory in optimizers(optax).values()
+            for factory in self.factories(optax).values()
         ]
         rates = np.geomspace(*self.rate_range, self.rates, dtype=np.float32)
         return baseline.dispatch(self.programs, rates, *(inputs or self.inputs()))
@@ -112,6 +116,40 @@ class Landscape(Workload):
 
     def starts(self):
         return np.tile(np.float32(self.start), (self.seeds, 1))
+
+
+def likelihood(p):
+    """Of a Gaussian process on 60 points."""
+    x = jnp.linspace(0, 10, 60)
+    kernel = jnp.exp(p[0] - (x[:, None] - x) ** 2 / jnp.exp(2 * p[1]) / 2)
+    root = jnp.linalg.cholesky(kernel + (0.01 + jnp.exp(p[2])) * jnp.eye(60))
+    fit = jnp.sin(x) @ jax.scipy.linalg.cho_solve((root, True), jnp.sin(x))
+    return fit / 2 + jnp.log(jnp.diag(root)).sum()
+
+
+@dataclass(kw_only=True)
+class Exact(Workload):
+    """No noise, and a start for each seed. The baseline records each step's own loss."""
+
+    function: object
+    size: int
+
+    def start(self, key):
+        return jax.random.normal(key, (self.size,))
+
+    def problem(self):
+        return jaxrace.Problem.from_function(self.function, self.start)
+
+    def baseline(self, inputs=None):
+        self.programs = self.programs or [
+            baseline.compile_exact_loop(factory, self.function, self.start, self.steps)
+            for factory in self.factories(optax).values()
+        ]
+        rates = np.geomspace(*self.rate_range, self.rates, dtype=np.float32)
+        return jax.device_get([each(rates, np.arange(self.seeds)) for each in self.programs])
+
+    def race_inputs(self):
+        return None
 
 
 @dataclass(kw_only=True)

@@ -46,7 +46,7 @@ def graphs(program: Program) -> Scalars | str:
 @functools.lru_cache(maxsize=256)
 def _graphs(program: Program) -> Scalars | str:
     def step(fixed: Constants, rows: Rows, run: RunState, noise: Any) -> dict[str, Any]:
-        return {"run": Tile(program, fixed, [rows]).advance(run, Draws([], [], noise, []))}
+        return {"run": Tile(program, fixed, [rows]).advance(run, Draws([], [], noise, []))[0]}
 
     def record(fixed: Constants, rows: Rows, run: RunState) -> dict[str, Any]:
         status, records = Tile(program, fixed, [rows]).observe(run, [])

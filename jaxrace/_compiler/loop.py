@@ -137,7 +137,8 @@ def in_tiles(
 
     def one(own: tuple[list[Rows], Any, Status, Array]) -> tuple[Any, Status, Records]:
         tile, start = Tile(program, constants, own[0]), RunState(own[1], time.first, own[2])
-        end, records = _through_time(program, tile, start, own[3], seeds, drawn, time)
+        through_time = _scored_by_steps if program.is_scored_by_steps else _through_time
+        end, records = through_time(program, tile, start, own[3], seeds, drawn, time)
         return end.state, end.status, records
 
     cut_parts, join_parts = jax.vmap(cut, out_axes=1), jax.vmap(join, 1)
@@ -174,25 +175,12 @@ def _through_time(
     blank = jax.tree.map(jnp.zeros_like, program._replace(block=program.tile).records_like())
     seeds = [lax.dynamic_slice_in_dim(x, first_seed, width) for x in seeds]
 
-    def drawn_at(step: Array) -> Draws:
-        def pick(x: jax.Array, order: tuple[int, ...] = (0, 1)) -> jax.Array:
-            # One step past the end is clamped, and never used.
-            order += tuple(range(len(order), x.ndim))
-            starts = [(step - time.first, first_seed, np.int32(0))[min(axis, 2)] for axis in order]
-            sizes = [
-                (1, width, size)[min(axis, 2)] for axis, size in zip(order, x.shape, strict=True)
-            ]
-            piece = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
-            return lax.squeeze(piece.transpose(np.argsort(order)), [0])
-
-        order = noise_order(program.needs.noise, program.block.seeds)
-        noise = [pick(x, order) for x in drawn.noise]
-        return jax.tree.map(pick, drawn._replace(noise=[]))._replace(noise=noise)
+    drawn_at = functools.partial(_drawn_at, program, drawn, time.first, first_seed)
 
     def step(stop: Array, index: Array, ahead: tuple[RunState, Draws]) -> tuple[RunState, Draws]:
         # Draws are fetched a step ahead, which keeps their large buffer out of the arithmetic.
         # XLA would otherwise take that for heavy work, and break up the loop to share it out.
-        moved = tile.advance(ahead[0]._replace(step=index), ahead[1])
+        moved = tile.advance(ahead[0]._replace(step=index), ahead[1])[0]
         moved = moved._replace(step=None)  # The loop counts already.
         if program.stride and program.stride.is_masked:
             moved = jax.tree.map(functools.partial(jnp.where, index < stop), moved, ahead[0])
@@ -235,6 +223,76 @@ def _through_time(
 
     run, records = lax.scan(segment, tile.enter(run), (time.stops, time.recorded))
     return to_arrays(run), records
+
+
+def _scored_by_steps(
+    program: Program,
+    tile: Tile,
+    run: RunState,
+    first_seed: Array,
+    seeds: Any,
+    drawn: Draws,
+    time: Slice,
+) -> tuple[RunState, Records]:
+    """The same scan, where a record's score is the loss that the next step meets anyway.
+
+    So the function is neither run nor compiled a second time. One last step is taken for its loss.
+    """
+    drawn_at = functools.partial(_drawn_at, program, drawn, time.first, first_seed)
+    (like,), end = program._replace(block=program.tile).records_like().scores, time.stops[-1]
+
+    def segment(run: RunState, at: tuple[Array, Array]) -> tuple[RunState, Records]:
+        (stop, recorded), now = at, run.step
+
+        def step(index: Array, ahead: Any) -> Any:
+            moved, loss = tile.advance(ahead[0]._replace(step=index), ahead[1])
+            return (
+                moved._replace(step=None),
+                drawn_at(index + 1),
+                jnp.where(index == now, loss, ahead[2]),
+            )
+
+        first = run._replace(step=None), drawn_at(now), jnp.zeros_like(like)
+        moved, _, loss = lax.fori_loop(
+            now, jnp.where(run.status.alive.any(), stop, now), step, first
+        )
+        status, records = tile.observe(moved._replace(step=stop), [], jnp.zeros_like(like))
+        status = jax.tree.map(functools.partial(jnp.where, recorded), status, moved.status)
+        # Of the last step, only what its loss says about the runs before it is kept.
+        diverged = jnp.where(status.diverged <= end, status.diverged, NEVER)
+        state = jax.tree.map(functools.partial(jnp.where, stop > end), run.state, moved.state)
+        return RunState(state, stop, status._replace(diverged=diverged)), records._replace(
+            scores=[loss]
+        )
+
+    stops, recorded = jnp.append(time.stops, end + 1), jnp.append(time.recorded, False)
+    run, records = lax.scan(segment, tile.enter(run), (stops, recorded))
+    following = np.arange(1, len(stops))
+    # Only the first segment may be empty, and those that pad the slice.
+    following = jnp.where(time.stops == end, len(time.stops), following)
+    scores = [records.scores[0].at[following].get(mode="promise_in_bounds")]
+    return to_arrays(run), jax.tree.map(lambda x: x[:-1], records)._replace(scores=scores)
+
+
+def _drawn_at(
+    program: Program, drawn: Draws, first: Array, first_seed: Array, step: Array
+) -> Draws:
+    """A tile's draws for one step of the slice that begins at `first`."""
+
+    def pick(x: jax.Array, order: tuple[int, ...] = (0, 1)) -> jax.Array:
+        # One step past the end is clamped, and never used.
+        order += tuple(range(len(order), x.ndim))
+        starts = [(step - first, first_seed, np.int32(0))[min(axis, 2)] for axis in order]
+        sizes = [
+            (1, program.tile.seeds, size)[min(axis, 2)]
+            for axis, size in zip(order, x.shape, strict=True)
+        ]
+        piece = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+        return lax.squeeze(piece.transpose(np.argsort(order)), [0])
+
+    order = noise_order(program.needs.noise, program.block.seeds)
+    noise = [pick(x, order) for x in drawn.noise]
+    return jax.tree.map(pick, drawn._replace(noise=[]))._replace(noise=noise)
 
 
 def _loop(program: Program, first: Array, stop: Array, step: Callable[..., Any], carry: Any) -> Any:

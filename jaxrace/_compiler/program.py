@@ -86,6 +86,7 @@ class Program(NamedTuple):
     keeps_path: bool
     one_function: bool = False
     style: Style = "one core"
+    is_scored_by_steps: bool = False  # whether the steps' own losses are the records
     on_accelerator: bool = False
     unroll: int = 1
     stride: Stride | None = None

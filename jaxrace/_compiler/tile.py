@@ -68,9 +68,10 @@ class Tile:
     def begin(self, seed: Array, status: Status) -> RunState:
         return _algorithm.begin(self._algorithm(status), self._program.rules, [seed], status)
 
-    def advance(self, run: RunState, drawn: Draws) -> RunState:
-        """One step, given its draws with the axes (seed, ...)."""
-        return self._advance(run, drawn, STEP_OUTPUTS)[0]
+    def advance(self, run: RunState, drawn: Draws) -> tuple[RunState, Array]:
+        """One step, given its draws with the axes (seed, ...); and the loss that it began from."""
+        run, info = self._advance(run, drawn, STEP_OUTPUTS)
+        return run, info.loss
 
     def advance_watched(self, run: RunState, drawn: Draws) -> tuple[RunState, list[Array]]:
         """The same step, and what is watched of it."""
@@ -102,10 +103,15 @@ class Tile:
         algorithm, rules = self._algorithm(run.status, outputs, made), self._program.rules
         return _algorithm.advance(algorithm, rules, run, Inputs(run.step, *inputs), self._target)
 
-    def observe(self, run: RunState, seed: list[Array]) -> tuple[Status, Records]:
+    def observe(
+        self, run: RunState, seed: list[Array], score: Array = None
+    ) -> tuple[Status, Records]:
+        """A record point. `score` stands for the one that would be worked out."""
         if self._scorer is not self:
             return self._scorer.observe(to_arrays(run), seed)
         algorithm, rules = self._algorithm(run.status), self._program.rules
+        if score is not None:
+            algorithm = algorithm._replace(score=lambda *_: {rules.scores[0][0]: score})
         seed = self._form(seed, Varies.BY_SEED)
         run, scores = _algorithm.observe(algorithm, rules, run, seed, self._target)
         params = stack(algorithm.params(run.state)) if self._program.keeps_path else []

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrace._compiler import turns
 from jaxrace._compiler.compat import Style
+from jaxrace._compiler.groups import Group
 from jaxrace._compiler.hazards import Hazard
 from jaxrace._compiler.program import Layout, Program, Shape
 from jaxrace._compiler.runs_last_rules import VECTOR
@@ -35,6 +36,7 @@ _MOST_TURNS = 16  # groups in one program; more would keep the other cores from 
 _MOST_RUNS = 1024  # in a tile
 # For batches of an adaptive search, with little padding for finalists.
 _STUDY_TILES: dict[Layout, Shape] = {"vmap": Shape(4, 1), "runs last": Shape(8, 2)}
+_CALLS_NOTHING = Hazard.NONE, Hazard.LOOP
 _LIGHT_CALLS = 64
 _MOST_BLOCKS = 16  # in a job, so that its progress can be stored every few seconds
 _BUFFER_BYTES = 8 << 20  # for the draws, and for the records, of one call
@@ -149,7 +151,7 @@ class CpuPlanner(Planner):
         most = min(self._most_runs([each]) for each in members)
         limits: dict[Layout, int] = {"vmap": min(most, _MOST_RUNS)}
         hazards = members[0].group.hazards
-        if choices.path != "vmap" and most >= VECTOR and hazards in (Hazard.NONE, Hazard.LOOP):
+        if choices.path != "vmap" and most >= VECTOR and hazards in _CALLS_NOTHING:
             limits["runs last"] = min(most // VECTOR, 2) * VECTOR
         if choices.path in limits:
             limits = {choices.path: limits[choices.path]}
@@ -259,8 +261,17 @@ class CpuPlanner(Planner):
             block,
             tile=tile,
             one_function=in_lanes and not (is_light and _JOINS_SMALL_LOOPS),
+            is_scored_by_steps=not in_lanes and all(_has_only_its_loss(x.group) for x in members),
             style=self._style(members, block, is_light),
         )
+
+
+def _has_only_its_loss(group: Group) -> bool:
+    """Whether all that is recorded comes with a step, of which one more is cheap and harmless."""
+    rules = group.rules
+    is_plain = not (group.aimed or group.watching or rules.counts_evaluations)
+    is_harmless = group.hazards in _CALLS_NOTHING
+    return rules.scored_every_step and len(rules.scores) == 1 and is_plain and is_harmless
 
 
 def _tiles_up_to(most: int, rows: int, seeds: int) -> Iterator[Shape]:
