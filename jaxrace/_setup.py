@@ -3,9 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -47,6 +47,16 @@ if TYPE_CHECKING:
 
 _SMALL_COORDINATES = 16
 _SMALL_RACE_BYTES = 64 << 20
+
+
+class Studied(NamedTuple):
+    """A problem as a study gives it to each of its races.
+
+    No code changes meanwhile and each entry keeps its factory, so the races share their traces.
+    """
+
+    problem: Problem
+    known: dict[Hashable, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,6 +160,7 @@ class Setup:
     record: np.ndarray
     keep: frozenset[str]
     trunk: "Trunk | None"
+    is_in_study: bool
 
     @functools.cached_property
     def outputs(self) -> list[Output]:
@@ -173,6 +184,7 @@ class Setup:
                 seeds=len(self.field.seeds),
                 keeps_path="path" in self.keep,
                 starts_at_random=trunk is not None and trunk.is_random,
+                is_in_study=self.is_in_study,
             )
             found.append((groups, request))
         return found
@@ -272,6 +284,7 @@ def set_up(
     room: int,
 ) -> Setup:
     """Check the arguments of `race` and trace them. The result may take `room` bytes."""
+    problem, known = problem if isinstance(problem, Studied) else (problem, None)
     problems, sweeps = _options.as_problems(problem), _options.as_entries(entries)
     budgets, labels = Budgets.of(steps, sweeps), _options.as_seeds(seeds)
     kept, targets = _options.as_keep(keep), _options.as_targets(target, stop, problems)
@@ -281,7 +294,7 @@ def set_up(
     # Before tracing, which holds arrays as long as a sweep.
     _refuse_too_large(math.prod(runs) * 12, runs, 2, room)
 
-    brief = Brief(sweeps, budgets, watch, bool(stop), Afresh())
+    brief = Brief(sweeps, budgets, watch, bool(stop), Afresh(), known)
     field = _trace(
         problems, isinstance(problem, Problem), _options.as_array(labels), targets, brief
     )
@@ -303,7 +316,7 @@ def set_up(
         is_small &= trunk.has_path
 
     def keeping(*names: str) -> Setup:
-        return Setup(field, steps_recorded, frozenset(names), trunk)
+        return Setup(field, steps_recorded, frozenset(names), trunk, known is not None)
 
     if kept is not None:
         setup = keeping(*_checked_keep(kept, groups))
@@ -316,7 +329,8 @@ def set_up(
         calls_back = any(Hazard.CALLBACK in group.hazards for group in groups)
         is_affordable = calls_back and keeping("final").result_bytes <= room // 2
         setup = keeping("final") if is_affordable else keeping()
-    watched = [x for x in setup.outputs if x.name in outputs.watched_likes(groups)]
+    names = outputs.watched_likes(groups)
+    watched = [x for x in setup.outputs if x.name in names]
     _refuse_too_large(setup.result_bytes, runs, len(steps_recorded), room, watched)
     return setup
 

@@ -1,7 +1,7 @@
 """Tracing a race's problems and entries into groups."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ class Brief(NamedTuple):
     watch: Watch | None
     stops: bool
     afresh: Afresh
+    known: dict[Hashable, Any] | None = None  # what a study's earlier races have traced
 
 
 def trace_problems(
@@ -54,7 +55,9 @@ def trace_problems(
             _trace_group(problems, name, 0, steps, brief, probe.pinned(probe.traced))
             for name in brief.entries
             for part, steps in _by_budget(problems, name, brief)
-            for probe in trace_selections(part, lambda x: x, lambda *_: True, builds_all=False)
+            for probe, _ in trace_selections(
+                part, lambda _: None, lambda *_: True, builds_all=False
+            )
         )
         return replace(problems, identity=tuple(x for group in traces for x in group.traced))
 
@@ -66,7 +69,8 @@ def trace_problems(
     read = {x for name, own in entries for x in (*brief.budgets.reads(name), *own.given.values())}
     # A factory of problems may load data, so it is called only for the extreme values.
     parts = Selection.of(sweep).with_static(read)
-    return [x for part in parts for x in trace_selections(part, trace_one, agree, builds_all=False)]
+    known = None if brief.known is None else brief.known.setdefault("problem", {})
+    return [x for part in parts for _, x in trace_selections(part, trace_one, agree, False, known)]
 
 
 def trace_entry(problems: ProblemGroup, name: str, first: int, brief: Brief) -> list[Group]:
@@ -79,7 +83,14 @@ def trace_entry(problems: ProblemGroup, name: str, first: int, brief: Brief) -> 
     for part, steps in _by_budget(problems, name, brief):
         check_length(problems.needs, steps)
         trace_one = functools.partial(_trace_group, problems, name, first, steps, brief)
-        found += trace_selections(part, trace_one, agree, builds_all=True)
+        # A study has one problem, so of what is given only the whole budget can differ.
+        given = brief.entries[name].given.items()
+        key = name, steps, *(part.sweep.constants[x] for x, source in given if source == "steps")
+        known = None if brief.known is None else brief.known.setdefault(key, {})
+        found += [
+            replace(group, configs=first + own.indices(), hypers=own.columns())
+            for own, group in trace_selections(part, trace_one, agree, True, known)
+        ]
     return found
 
 

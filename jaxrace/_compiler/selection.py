@@ -3,9 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -48,6 +48,12 @@ class Selection:
     @property
     def size(self) -> int:
         return math.prod(map(len, self.positions))
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for selections of one factory's sweeps that have the same trace."""
+        static = tuple((name, _identity(value)) for name, value in self.static.items())
+        return static, tuple(self.traced), tuple(self.placeholders())
 
     def build(self, traced_values: Iterable[Any]) -> Any:
         """What the factory makes, given a value for each traced argument."""
@@ -180,32 +186,48 @@ class Selection:
         return found
 
 
+@dataclass
+class Faithful(Generic[T]):
+    """A trace, and the plain values that it is known to agree with."""
+
+    traced: T
+    ways: set[Hashable] = field(default_factory=set)  # that the factory went
+    ends: list[float] = field(default_factory=list)  # of the first argument
+
+    def covers(self, way: Hashable, one: Selection, is_end: bool) -> bool:
+        is_within = bool(self.ends) and min(self.ends) <= _first_value(one) <= max(self.ends)
+        return way in self.ways and (is_within or not is_end)
+
+
 def trace_selections(
     whole: Selection,
     trace: Callable[[Selection], T],
     agree: Callable[[T, T, list[Any]], bool],
     builds_all: bool,
-) -> list[T]:
-    """Cut `whole` into as few selections as can be traced faithfully, and give their traces.
+    known: dict[Hashable, Faithful[T]] | None = None,
+) -> list[tuple[Selection, T]]:
+    """Cut `whole` into as few selections as can be traced faithfully, and give each its trace.
 
     Args:
         agree: Whether a trace, given the values of its arguments, equals one from plain values.
         builds_all: Whether the factory is cheap enough to call for each of some configurations.
+        known: By signature, traces of the same code. They are used again, and added to.
     """
     objects = [name for name in whole.traced if not isinstance(whole._locate(name)[1], np.ndarray)]
     pending = _split_all([whole], objects, lambda value: as_real(value) is None)
-    done: list[T] = []
+    done: list[tuple[Selection, T]] = []
     most = MAX_GROUPS
     while pending:
         selection = pending.pop(0)
         if untraceable := selection.inexact_integers():
             parts = _split_all([selection], untraceable)
         else:
-            doubtful = _show_plain_values(selection, builds_all)
+            shown = _show_plain_values(selection, builds_all)
+            found = known.get(selection.signature) if known else None
             for name, (_, values) in selection._traced_values().items():
                 _narrow(name, values)  # Its refusal is no reason to stop tracing the argument.
             try:
-                traced = trace(selection)
+                found = found or Faithful(trace(selection))
             except Exception:
                 if not selection.traced:
                     raise
@@ -213,9 +235,15 @@ def trace_selections(
                 trace(selection.pinned(selection.traced))
                 parts = _split_all([selection], _culprits(selection, trace))
             else:
-                parts = _faithful_parts(selection, traced, doubtful, trace, agree)
+                new = [each for each in shown if not found.covers(*each)]
+                doubtful = list({one.indices().item(): one for _, one, _ in new}.values())
+                parts = _faithful_parts(selection, found.traced, doubtful, trace, agree)
                 if not parts:
-                    done.append(traced)
+                    done.append((selection, found.traced))
+                    if known is not None:
+                        found.ways.update(way for way, *_ in new)
+                        found.ends += [_first_value(one) for _, one, is_end in new if is_end]
+                        known[selection.signature] = found
                     continue
                 most = _MAX_CHECKED_GROUPS
         pending = parts + pending
@@ -223,10 +251,17 @@ def trace_selections(
     return done
 
 
-def _show_plain_values(selection: Selection, builds_all: bool) -> list[Selection]:
+def _first_value(one: Selection) -> float:
+    return float(np.min(one.values()[0]))
+
+
+def _show_plain_values(
+    selection: Selection, builds_all: bool
+) -> list[tuple[Hashable, Selection, bool]]:
     """Let the factory check values that it can see, and say whose traces to compare.
 
-    Those are the lowest and highest configurations, and one for each way that the factory went.
+    Those are the lowest and highest configurations, which are ends, and one for each other way
+    that the factory went. Each comes after its way, and before whether it is an end.
     """
     if not selection.traced:
         return []
@@ -234,14 +269,21 @@ def _show_plain_values(selection: Selection, builds_all: bool) -> list[Selection
     # The tests hold the libraries' own factories to treating a traced float as a plain one.
     is_trusted = is_library_code((sweep.factory, dict(sweep.constants), dict(selection.static)))
     shows_all = builds_all and not is_trusted and selection.size <= _MAX_BUILT
-    ways: dict[Any, Selection] = {}
-    for one in [corners[0], corners[-1], *(selection.each() if shows_all else corners[1:-1])]:
+
+    def way(one: Selection) -> Hashable:
         built = one.build(values := one.values())
         kinds = [(type(x), x if np.ndim(x) == 0 and x in _SPECIAL else None) for x in values]
-        ways.setdefault(None if is_trusted else (*kinds, *code_in(built)), one)
+        return None if is_trusted else (*kinds, *code_in(built))
+
+    ends = [(way(one), one, True) for one in (corners[0], corners[-1])]
+    others: dict[Hashable, Selection] = {}
+    for one in selection.each() if shows_all else corners[1:-1]:
+        others.setdefault(way(one), one)
     if is_trusted and all(like.dtype.kind == "f" for like in selection.placeholders()):
         return []
-    return list({one.indices().item(): one for one in [*ways.values(), corners[-1]]}.values())
+    return ends + [
+        (x, one, False) for x, one in others.items() if x not in (ends[0][0], ends[1][0])
+    ]
 
 
 def _faithful_parts(

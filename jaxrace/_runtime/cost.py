@@ -34,9 +34,13 @@ class Cost(NamedTuple):
     # Parts of that work, which layouts do at different speeds:
     by_seed: float = 0  # on data and draws alone, so all runs with one seed share it
     products: float = 0  # in the sums of matrix products
+    on_data: float = 0  # in those with data as one factor
     narrow: float = 0  # along a last axis that is too short for vectors
     awkward: float = 0  # by primitives that cannot take the runs last
-    matrices: float = 0  # how many products there are
+    # Counts, of what is not by seed:
+    matrices: float = 0  # that are multiplied
+    elements: float = 0  # that are computed
+    taken: float = 0  # elements of data and draws that the runs take in
     scratch: int = 0  # bytes of intermediate values alive at once, were nothing fused
 
 
@@ -57,7 +61,7 @@ def of(graph: Graph) -> Cost:
     for i, op in enumerate(graph.ops):
         inner = list(map(of, inner_graphs(op)))
         turns = _TURNS_OF_A_WHILE if op.primitive.name == "while" else op.params.get("length", 1)
-        cost = _of_op(graph, op)
+        cost = _of_op(graph, op, [name for name in op.inputs if name not in by_run])
         if inner:
             cost = total([(cost, 1), *((each, turns) for each in inner)])
         is_common = by_run.isdisjoint(op.inputs)
@@ -70,7 +74,8 @@ def of(graph: Graph) -> Cost:
     return total(costs)._replace(scratch=scratch)
 
 
-def _of_op(graph: Graph, op: Op) -> Cost:
+def _of_op(graph: Graph, op: Op, common: list[int]) -> Cost:
+    """`common` are its inputs that do not differ between the runs of one seed."""
     name, work = op.primitive.name, _work(graph, op)
     shapes = [graph.types[value].shape for value in (*op.inputs, *op.outputs)]
     products = matrices = 0.0
@@ -78,11 +83,22 @@ def _of_op(graph: Graph, op: Op) -> Cost:
         products = work - math.prod(shapes[-1])
         matrices = math.prod(shapes[0][axis] for axis in op.params["dimension_numbers"][1][0])
     largest = max(shapes, key=math.prod, default=())
-    last = next((size for size in reversed(largest) if size > 1), 1)
+    sides = [size for size in largest if size > 1]
+    last = sides[-1] if sides[1:] else math.inf  # LLVM joins the axes of many short vectors
+    elements = math.prod(largest) * (work > 0)
     is_lookup = name.startswith(("gather", "scatter")) and max(shapes[0], default=0) > _LONG_TABLE
+    taken = sum(math.prod(graph.types[value].shape) for value in common)
+    cost = Cost(
+        1,
+        work,
+        matrices=matrices,
+        elements=elements,
+        taken=taken,
+    )
     if name not in runs_last_rules.RULES or is_lookup:
-        return Cost(1, work, awkward=work)
-    return Cost(1, work, 0, products, (work - products) * (last <= _NARROW), 0, matrices)
+        return cost._replace(awkward=work)
+    narrow = (work - products) * (last <= _NARROW)
+    return cost._replace(products=products, on_data=products * bool(common), narrow=narrow)
 
 
 def _work(graph: Graph, op: Op) -> float:

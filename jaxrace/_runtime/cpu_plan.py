@@ -1,5 +1,6 @@
 """Plans for a CPU: tiles that fit its caches and vectors, and a job for each core."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import cast
 
@@ -15,6 +16,7 @@ from jaxrace._compiler.runs_last_rules import VECTOR
 from jaxrace._forms import size_in_bytes
 from jaxrace._runtime import cpu_speed
 from jaxrace._runtime.cost import Cost
+from jaxrace._runtime.cpu_speed import CACHE_BYTES
 from jaxrace._runtime.plan import (
     Estimate,
     Job,
@@ -34,6 +36,9 @@ _SHARE_FOR_DRAWS = 0.02
 _COMPILE_SECONDS = 1.0  # what a second program for a small model costs
 _MOST_TURNS = 16  # groups in one program; more would keep the other cores from compiling
 _MOST_RUNS = 1024  # in a tile
+_MOST_VECTORS = 2  # of runs, as the last axis; with more, a product's terms overflow the registers
+_MOST_AWKWARD = 0.2  # of a step's work, for which the runs would have to be moved and moved back
+_SHARED_CACHE_BYTES = 8 << 20  # a core's part of the last cache, on CPUs that have a large one
 # For batches of an adaptive search, with little padding for finalists.
 _STUDY_TILES: dict[Layout, Shape] = {"vmap": Shape(4, 1), "runs last": Shape(8, 2)}
 _CALLS_NOTHING = Hazard.NONE, Hazard.LOOP
@@ -54,7 +59,7 @@ class CpuPlanner(Planner):
 
     def family_jobs(self, family: Members) -> list[Job]:
         in_lanes, choices = family[0].path == "lanes", steering.get()
-        in_study = choices.is_one_of_many and not in_lanes
+        in_study = self.request.is_in_study and not in_lanes
         is_forced = choices.path == "runs last" or choices.tile
         light = None if in_study or is_forced else self._light_tiles(family)
         tiles = light or _with_common_seeds(
@@ -148,13 +153,7 @@ class CpuPlanner(Planner):
     def _fastest(self, members: Members) -> tuple[Layout, Shape]:
         """The layout and tile in which these groups should finish soonest."""
         choices, seeds = steering.get(), self.request.seeds
-        most = min(self._most_runs([each]) for each in members)
-        limits: dict[Layout, int] = {"vmap": min(most, _MOST_RUNS)}
-        hazards = members[0].group.hazards
-        if choices.path != "vmap" and most >= VECTOR and hazards in _CALLS_NOTHING:
-            limits["runs last"] = min(most // VECTOR, 2) * VECTOR
-        if choices.path in limits:
-            limits = {choices.path: limits[choices.path]}
+        limits = self._most_in_a_tile(members)
         if choices.tile:
             return next(iter(limits)), choices.tile
 
@@ -170,15 +169,36 @@ class CpuPlanner(Planner):
             (layout, tile)
             for layout, limit in limits.items()
             for tile in _tiles_up_to(limit, rows_of(members), seeds)
+            # Under vmap, runs of one seed share their data, and mixing seeds gains nothing.
+            if layout != "vmap" or tile.seeds == 1 or tile.rows == rows_of(members)
         ]
-        best = min(options, key=seconds)
-        if choices.is_one_of_many:
+        # Of tiles that are about as fast, the smallest fits a nearer cache, and ends soonest.
+        times = list(map(seconds, options))
+        close = (x for x, time in zip(options, times, strict=True) if time <= 1.05 * min(times))
+        best = min(close, key=lambda x: (x[1].runs if x[0] == "vmap" else math.inf, seconds(x)))
+        if self.request.is_in_study:
             usual = [x for x in _STUDY_TILES.items() if x[1].runs <= limits.get(x[0], 0)]
             # A study's races fill about half of a vector of runs, and most of a smaller tile.
             usual.sort(key=lambda x: _run_seconds(members, *x) * (2 if x[0] == "runs last" else 1))
             if usual and seconds(usual[0]) - seconds(best) <= _COMPILE_SECONDS:
                 return usual[0]
         return best
+
+    def _most_in_a_tile(self, members: Members) -> dict[Layout, int]:
+        """For each layout that these groups can take."""
+        most, wanted = min(self._most_runs([each]) for each in members), steering.get().path
+        cached = max(1, *(each.cached_bytes for each in members))
+        # Without products there are no calls to share, and a nearer cache matters more.
+        room = CACHE_BYTES if any(each.step.matrices for each in members) else CACHE_BYTES // 8
+        limits: dict[Layout, int] = {"vmap": max(1, min(most, room // cached, _MOST_RUNS))}
+        if wanted == "vmap" or most < VECTOR or members[0].group.hazards not in _CALLS_NOTHING:
+            return limits
+        if wanted == "runs last":
+            return {"runs last": min(most // VECTOR, _MOST_VECTORS) * VECTOR}
+        vectors = min(min(most, _SHARED_CACHE_BYTES // cached) // VECTOR, _MOST_VECTORS)
+        if vectors and all(x.step.awkward <= _MOST_AWKWARD * x.step.work for x in members):
+            limits["runs last"] = vectors * VECTOR
+        return limits
 
     def _blocks(self, tiles: Tiles, may_grow: bool) -> list[Shape]:
         """Each bundle's runs for one call: whole tiles, with the same seeds for all bundles."""

@@ -12,29 +12,29 @@ from jaxrace._compiler.runs_last import width
 from jaxrace._compiler.runs_last_rules import VECTOR
 from jaxrace._runtime.cost import Cost
 
-_CACHE_BYTES = 1 << 20  # a core's own
+CACHE_BYTES = 1 << 20  # a core's own
 
 # In nanoseconds.
 PRICES: dict[str, dict[str, float]] = {
-    "lanes": {"work": 0.01, "latency": 0.2},
+    "lanes": {"work": 0.0024, "latency": 0.035},
     "vmap": {
-        "operations": 40,
-        "by_seed": 0.03,
-        "plain": 0.03,
-        "products": 0.03,
-        "narrow": 0.03,
-        "awkward": 0.03,
-        "matrices": 0,
-        "spilled": 0.01,
+        "calls": 14.0,
+        "operations": 5.8,
+        "plain": 0.0091,
+        "products": 0.13,
+        "awkward": 0.011,
+        "narrow": 0.017,
+        "matrices": 200.0,
     },
     "runs last": {
-        "operations": 40,
-        "by_seed": 0.03,
-        "plain": 0.03,
-        "products": 0.03,
-        "unrolled": 0.03,
-        "awkward": 0.3,
-        "spilled": 0.01,
+        "calls": 8.4,
+        "operations": 0.84,
+        "plain": 0.0099,
+        "products": 0.068,
+        "unrolled": 0.013,
+        "spilled": 0.0018,
+        "spilled terms": 0.029,
+        "mixed": 0.018,
     },
 }
 
@@ -43,19 +43,26 @@ def amounts(layout: Layout, step: Cost, tile: Shape, cached_bytes: int) -> dict[
     """For one step of a tile, whose runs each go through so many bytes."""
     if layout == "lanes":
         return {"work": step.work * tile.runs, "latency": step.work}
-    runs, own = tile.runs if layout == "vmap" else width(*tile.axes), step.work - step.by_seed
-    plain = own - step.products - step.awkward
-    found = {
-        "plain": plain,
-        "products": step.products,
-        "awkward": step.awkward,
-        "spilled": own * math.log2(1 + runs * cached_bytes / _CACHE_BYTES),
-    }
+    found = {"plain": step.work - step.by_seed - step.products, "products": step.products}
     if layout == "vmap":
-        found |= {"narrow": step.narrow, "matrices": step.matrices}
+        runs = tile.runs
+        found["plain"] -= step.awkward
+        found |= {
+            "awkward": step.awkward,
+            "narrow": step.narrow,
+            "matrices": step.matrices,
+        }
     else:
-        found["unrolled"] = plain * (runs == VECTOR)
-    each_tile = {"operations": step.operations, "by_seed": step.by_seed * tile.seeds}
+        runs = width(*tile.axes)
+        found["unrolled"] = step.elements * (runs == VECTOR)
+        # With one seed, data is the same for all, and its products are left to a library.
+        written = step.products - step.on_data * (tile.seeds == 1)
+        overflow = math.log2(1 + runs * cached_bytes / CACHE_BYTES)
+        found |= {"spilled": step.elements * overflow, "spilled terms": written * overflow}
+        found["mixed"] = step.taken * tile.seeds * (tile.seeds > 1)
+    # XLA makes one function of a step without products, and else calls each operation.
+    calls = step.operations * (step.matrices > 0)
+    each_tile = {"calls": calls, "operations": step.operations}
     return each_tile | {name: runs * amount for name, amount in found.items()}
 
 
@@ -63,5 +70,5 @@ def seconds(layout: Layout, step: Cost, tile: Shape, cached_bytes: int) -> tuple
     """For each run of the tile, and for the tile besides."""
     prices = PRICES[layout]
     times = {k: x * prices[k] * 1e-9 for k, x in amounts(layout, step, tile, cached_bytes).items()}
-    fixed = times.pop("latency" if layout == "lanes" else "operations")
+    fixed = sum(times.pop(name, 0) for name in ("latency", "calls", "operations"))
     return sum(times.values()) / tile.runs, fixed

@@ -35,7 +35,7 @@ _ALWAYS_LANES_OPERATIONS = 400
 
 
 class Steering(NamedTuple):
-    """Choices that studies, tests and benchmarks may override, with `steered`."""
+    """Choices that tests and benchmarks may override, with `steered`."""
 
     path: Layout | None = None  # this one wherever it can be
     tile: Shape | None = None  # on a CPU, outside lanes
@@ -45,9 +45,6 @@ class Steering(NamedTuple):
     meeting_seconds: float = 60.0  # between the times that busy hosts answer idle ones
     platform: str | None = None  # plan as if for this one
     has_kernel: bool | None = None
-    is_one_of_many: bool = (
-        False  # a study's races differ in their counts, and should share programs
-    )
 
 
 steering = contextvars.ContextVar("steering", default=Steering())  # noqa: B039
@@ -68,6 +65,7 @@ class Request(NamedTuple):
     seeds: int
     keeps_path: bool
     starts_at_random: bool = False  # whether that earlier race drew anything
+    is_in_study: bool = False  # whose races differ in their counts, and should share programs
 
     @property
     def steps(self) -> int:

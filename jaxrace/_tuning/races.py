@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,7 @@ from jaxrace._race import race
 from jaxrace._result import schema
 from jaxrace._result.files import PathLike
 from jaxrace._result.result import Result
-from jaxrace._runtime.plan import steered
-from jaxrace._setup import set_up
+from jaxrace._setup import Studied, set_up
 from jaxrace._sweep import Sweep
 from jaxrace.problems import Problem
 
@@ -44,6 +43,7 @@ class Races:
     steps_run: int = 0
     _done: float = 0.0
     _count: int = 0
+    _studied: dict[str | None, Studied] = field(default_factory=dict)
 
     @property
     def is_on_data(self) -> bool:
@@ -89,16 +89,15 @@ class Races:
             options["checkpoint"] = Path(self.checkpoint, f"{self._count:03}").expanduser()
         self._count += 1
         try:
-            with steered(is_one_of_many=True):
-                result = race(
-                    self._for_ranking(only) if only else self.problem,
-                    entries,
-                    steps=replace(self.budgets, divisor=part[1]),  # type: ignore[arg-type]
-                    seeds=list(seeds),
-                    target=self.target,  # type: ignore[arg-type]
-                    progress=lambda share: self.report(done + span * share),
-                    **{**self.options, **options},
-                )
+            result = race(
+                self._problem_for(only),  # type: ignore[arg-type]
+                entries,
+                steps=replace(self.budgets, divisor=part[1]),  # type: ignore[arg-type]
+                seeds=list(seeds),
+                target=self.target,  # type: ignore[arg-type]
+                progress=lambda share: self.report(done + span * share),
+                **{**self.options, **options},
+            )
         except KeyboardInterrupt:
             # The race would offer its finished runs, which are a fragment of one rung.
             advice = (
@@ -123,7 +122,7 @@ class Races:
         fixed: Any = {"seeds": 1, "keep": "none", "resume": None, "room": sys.maxsize}
         try:
             with plain_settings():
-                problem = self._for_ranking(metric)
+                problem = self._problem_for(metric)
                 setup = set_up(
                     problem, entries, steps=self.budgets, target=self.target, **own, **fixed
                 )
@@ -141,10 +140,14 @@ class Races:
             for name, groups in setup.field.traced.items()
         }
 
+    def _problem_for(self, only: str | None) -> Studied:
+        only = only if self.is_on_data else None
+        if only not in self._studied:
+            self._studied[only] = Studied(self._for_ranking(only) if only else self.problem, {})
+        return self._studied[only]
+
     def _for_ranking(self, metric: str) -> Problem:
         problem = self.problem
-        if not self.is_on_data:
-            return problem
         # Any metric but the training loss is, or has its ties settled by, a validation score.
         sets = ("",) if metric == "loss" and self.target is None else ("", "val_")
         used = (metric, (self.target and self.target.metric) or "loss")
