@@ -147,8 +147,8 @@ def fit(rows):
         )
         losses.append(chosen["seconds"] / chosen["runs"] / (best["seconds"] / best["runs"]))
         times = (
-            f"{x['layout']} {x['runs'] // x['seeds']} × {x['seeds']}: {x['seconds'] / x['runs'] * 1e6:.3g} "
-            f"({x['expected'] / x['runs'] * 1e6:.3g})"
+            f"{x['layout']} {x['runs'] // x['seeds']} × {x['seeds']}: "
+            f"{x['seconds'] / x['runs'] * 1e6:.3g} ({x['expected'] / x['runs'] * 1e6:.3g})"
             for x in own
         )
         print(f"{name}:", "; ".join(times))

@@ -267,9 +267,8 @@ def _scored_by_steps(
 
     stops, recorded = jnp.append(time.stops, end + 1), jnp.append(time.recorded, False)
     run, records = lax.scan(segment, tile.enter(run), (stops, recorded))
-    following = np.arange(1, len(stops))
     # Only the first segment may be empty, and those that pad the slice.
-    following = jnp.where(time.stops == end, len(time.stops), following)
+    following = jnp.where(time.stops == end, len(time.stops), np.arange(1, len(stops)))
     scores = [records.scores[0].at[following].get(mode="promise_in_bounds")]
     return to_arrays(run), jax.tree.map(lambda x: x[:-1], records)._replace(scores=scores)
 

@@ -140,7 +140,7 @@ class Evaluator:
     ) -> Any:
         axes = [axis if self.varies(x) else None for x in operands]
         arrays = [array(x) if self.varies(x) else x for x in operands]
-        results = jax.vmap(op, axes, axis)(*arrays)
+        results = jax.vmap(op.__call__, axes, axis)(*arrays)
         return list(map(kind, results)) if op.primitive.multiple_results else kind(results)
 
 

@@ -178,10 +178,10 @@ def _dot(tile: Evaluator, op: Op, *operands: Any) -> Any:
         return tile.wide(_barrier(op(operands[0], _barrier(arrays[1]))))
     if length >= _FEWEST_FOR_LIBRARY and not batched[0] and not tile.varies(operands[1]):
         swapped = op._replace(params={**op.params, "dimension_numbers": (summed[::-1], batched)})
-        free = np.arange(np.ndim(operands[1]) - len(summed[1]))
+        free = np.ndim(operands[1]) - len(summed[1])
 
         def product(left: Array, right: Array) -> Array:
-            return jnp.moveaxis(swapped(right, left), free, free - len(free))
+            return jnp.moveaxis(swapped(right, left), range(free), range(-free, 0))
 
         return tile.call(product, *operands)[0]
 
@@ -365,7 +365,7 @@ def _scan(tile: Evaluator, op: Op, *operands: Any) -> list[Any]:
         for x, so in zip(_arrays(tile, values, varying), varying, strict=True)
     ]
     count, carried = scan_layout(
-        op, *([x.shape for x in own] for own in (likes, jax.eval_shape(op, *likes)))
+        op, *([x.shape for x in own] for own in (likes, jax.eval_shape(op.__call__, *likes)))
     )
     whole = count + carried
     fixed, scanned = varying[:count], varying[whole:]

@@ -27,8 +27,8 @@ _FREE_FORMS = "constants", "hypers", "state", "checked"
 class Turn(Group):
     """A group whose graphs serve others too. Its `state` is still the form of its own."""
 
-    same: tuple[bool, ...] = ()  # type: ignore[assignment]
-    own_leaves: Sequence[int] = ()  # type: ignore[assignment]
+    same: tuple[bool, ...] = ()
+    own_leaves: Sequence[int] = ()
 
 
 def likeness(group: Group) -> Hashable:
@@ -71,7 +71,7 @@ def in_turns(groups: Sequence[Group]) -> Sequence[Group]:
         columns = [np.zeros((len(group.configs), *kind.shape), kind.dtype) for kind in hypers]
         for place, column in zip(hyper_places[index], group.hypers, strict=True):
             columns[place] = column
-        changed = {
+        changed: dict[str, Any] = {
             "traced": Roles(init, step, score),
             "hypers": columns,
             "watching": group.watching and group.watching._replace(traced=watch[0]),
@@ -129,7 +129,9 @@ def _joined(graphs: tuple[Graph, ...], rooms: tuple[tuple[tuple[str, Room], ...]
             _seated(graph, {"constants": (tuple(constants), places), **dict(own)}, checked)
         )
     whole = _switch(tuple(branches))
-    return _Branching(*(getattr(whole, field.name) for field in fields(Graph)), tuple(branches))
+    return _Branching(
+        whole.types, whole.literals, whole.ops, whole.inputs, whole.outputs, tuple(branches)
+    )
 
 
 def _seated(graph: Graph, rooms: Mapping[str, Room], checked: int) -> Graph:

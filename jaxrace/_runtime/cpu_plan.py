@@ -146,8 +146,8 @@ class CpuPlanner(Planner):
                 groups = turns.in_turns([each.group for each in members])
                 for each, group in zip(members, groups, strict=True):
                     run, fixed = _in_tile(each, layout, tile)
-                    changed = {"path": layout, "run_seconds": run, "tile_seconds": fixed}
-                    found.append(([each._replace(group=group, **changed)], tile))
+                    placed = each._replace(path=layout, run_seconds=run, tile_seconds=fixed)
+                    found.append(([placed._replace(group=group)], tile))
         return found
 
     def _fastest(self, members: Members) -> tuple[Layout, Shape]:

@@ -309,3 +309,36 @@ def test_a_factory_in_place_of_an_entry_is_refused_before_anything_compiles(comp
     with pytest.raises(TypeError, match="is a factory"):
         jaxrace.tune(problem, {"a": jaxrace.adam}, steps=5)
     assert not compiles
+
+
+def test_a_studys_races_trace_the_problem_no_more_often_than_one_race_does():
+    traces = []
+
+    def f(p):
+        traces.append(1)
+        return (p[0] - 1) ** 2 + 3 * p[1] ** 2
+
+    problem = jaxrace.Problem.from_function(f, (3.0, 2.0), noise=0.1)
+    entry = jaxrace.sweep(optax.sgd, learning_rate=jaxrace.log_grid(1e-3, 0.3, 12))
+    jaxrace.race(problem, entry, steps=20)
+    in_a_race = len(traces)
+    jaxrace.tune(problem, entry, steps=20, seeds=8)
+    assert len(traces) == 2 * in_a_race
+
+
+def test_a_branch_that_only_a_widened_range_takes_is_raced_faithfully():
+    def factory(learning_rate):
+        def update(grads, _):
+            is_large = isinstance(learning_rate, float) and learning_rate > 0.0101
+            return -grads * (0.5 if is_large else learning_rate)
+
+        return optax.stateless(update)
+
+    problem = jaxrace.Problem.from_function(lambda p: (p[0] - 1) ** 2, (3.0,))
+    entry = jaxrace.sweep(factory, learning_rate=jaxrace.log_grid(1e-4, 0.01, 6))
+    data = jaxrace.tune(problem, entry, steps=1).data
+    is_large = data["learning_rate"].values > 0.0101
+    assert is_large.any()
+    np.testing.assert_array_equal(
+        data["loss"].values.reshape(len(is_large), -1)[:, -1] == 0, is_large
+    )
