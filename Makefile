@@ -35,6 +35,7 @@ lint: $(VENV)/.installed-test $(VENV)/.installed-lint
 
 bench: $(VENV)/.installed-datasets
 	$(BIN)/python benchmarks/race.py $(ARGS)
+	$(BIN)/python benchmarks/through.py
 	$(BIN)/python benchmarks/interfaces.py
 	$(BIN)/python benchmarks/features.py
 	$(BIN)/python benchmarks/optimizer_updates.py --seconds 1.5

@@ -73,6 +73,13 @@ for name, make in {
     "Rosenbrock": functools.partial(Landscape, **ONE),
     "springs, 7-D": functools.partial(sliced(workloads.springs, 7), **ONE),
     "Dixon-Price, 30-D": functools.partial(sliced(workloads.dixon_price, 30), **ONE),
+    "springs, one run without noise": functools.partial(
+        workloads.Exact,
+        **{**ONE, "rates": 1, "seeds": 1, "records": 1000},
+        function=workloads.springs,
+        size=12,
+        point=(-0.7, 0.8, 0.3) * 4,
+    ),
     "Gaussian process": SHORT_PROCESS,
     "L-BFGS": ROWS["L-BFGS"][0],
     "logistic regression": functools.partial(

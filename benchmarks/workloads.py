@@ -58,14 +58,16 @@ class Workload:
     def factories(self, library):
         return {name: x for name, x in optimizers(library).items() if self.only in (None, name)}
 
-    def race(self, **options):
+    def entries(self):
         rates = jaxrace.log_grid(*self.rate_range, self.rates)
-        entries = {
+        return {
             name: jaxrace.sweep(factory, learning_rate=rates)
             for name, factory in self.factories(self.library).items()
         }
+
+    def race(self, **options):
         settings = {"steps": self.steps, "seeds": self.seeds, "record": self.records, **options}
-        return jaxrace.race(self.problem(), entries, keep="none", progress=False, **settings)
+        return jaxrace.race(self.problem(), self.entries(), keep="none", progress=False, **settings)
 
     def baseline(self, inputs=None):
         self.programs = self.programs or [
@@ -129,16 +131,17 @@ def likelihood(p):
 
 @dataclass(kw_only=True)
 class Exact(Workload):
-    """No noise, and a start for each seed. The baseline records each step's own loss."""
+    """No noise. The baseline records each step's own loss."""
 
     function: object
     size: int
+    point: tuple = ()  # the one start of all runs, if any
 
     def start(self, key):
-        return jax.random.normal(key, (self.size,))
+        return np.float32(self.point) if self.point else jax.random.normal(key, (self.size,))
 
     def problem(self):
-        return jaxrace.Problem.from_function(self.function, self.start)
+        return jaxrace.Problem.from_function(self.function, self.point or self.start)
 
     def baseline(self, inputs=None):
         self.programs = self.programs or [

@@ -42,6 +42,7 @@ _SHARED_CACHE_BYTES = 8 << 20  # a core's part of the last cache, on CPUs that h
 # For batches of an adaptive search, with little padding for finalists.
 _STUDY_TILES: dict[Layout, Shape] = {"vmap": Shape(4, 1), "runs last": Shape(8, 2)}
 _CALLS_NOTHING = Hazard.NONE, Hazard.LOOP
+_DOUBT = 3  # A step may take so many times its price, which padding would multiply.
 _LIGHT_CALLS = 64
 _MOST_BLOCKS = 16  # in a job, so that its progress can be stored every few seconds
 _BUFFER_BYTES = 8 << 20  # for the draws, and for the records, of one call
@@ -107,7 +108,7 @@ class CpuPlanner(Planner):
             n * step_seconds(x, tile, tile.runs) for n, x in zip(calls, bundles, strict=True)
         )
         fits = tile.runs * _MOST_PARTS * max(each.working_bytes for each in family) <= self.memory
-        is_short = step * self.request.steps <= steering.get().light_seconds
+        is_short = _DOUBT * step * self.request.steps <= steering.get().light_seconds
         is_light = fits and is_short and sum(calls) <= _LIGHT_CALLS
         return [(x, tile) for x in bundles] if is_light else None
 
@@ -196,7 +197,15 @@ class CpuPlanner(Planner):
         if wanted == "runs last":
             return {"runs last": min(most // VECTOR, _MOST_VECTORS) * VECTOR}
         vectors = min(min(most, _SHARED_CACHE_BYTES // cached) // VECTOR, _MOST_VECTORS)
-        if vectors and all(x.step.awkward <= _MOST_AWKWARD * x.step.work for x in members):
+        is_worthwhile = self.request.is_in_study or (
+            rows_of(members) * self.request.seeds >= VECTOR // 4
+            and sum(map(self.race_seconds, members)) > steering.get().light_seconds
+        )
+        if (
+            vectors
+            and is_worthwhile
+            and all(x.step.awkward <= _MOST_AWKWARD * x.step.work for x in members)
+        ):
             limits["runs last"] = vectors * VECTOR
         return limits
 
@@ -214,11 +223,13 @@ class CpuPlanner(Planner):
 
         def grown(alike: Tiles) -> int:
             """Groups that take turns in one program need blocks of one shape."""
-            height, count = alike[0][1].rows, 1
-            needed = pieces(max(rows_of(members) for members, _ in alike), height)
-            while count < needed and all(is_short(*x, count * height * seeds) for x in alike):
+            (first, tile), count = alike[0], 1
+            needed = pieces(max(rows_of(members) for members, _ in alike), tile.rows)
+            if first[0].path != "lanes":  # Its cost is less certain, so each worker gets a block.
+                needed = pieces(needed, pieces(self.machine.workers, self.request.seeds))
+            while count < needed and all(is_short(*x, count * tile.rows * seeds) for x in alike):
                 count *= 2
-            return height * (count if alike[0][0][0].path == "lanes" else even(needed, count))
+            return tile.rows * (count if first[0].path == "lanes" else even(needed, count))
 
         programs = [(members[0].group.graphs, members[0].path) for members, _ in tiles]
         sharers: dict[Hashable, list[tuple[Members, Shape]]] = {}

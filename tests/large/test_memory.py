@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from race.helpers import as_on_a_card, runs_last_path
 
 import jaxrace
 from jaxrace import Problem, log_grid, race, sweep
@@ -33,7 +34,8 @@ def test_sizes_as_people_write_them(text, size):
     assert as_bytes(text) == size
 
 
-def test_tiles_shrink_to_what_the_compiled_program_really_needs():
+@pytest.mark.parametrize("path", [runs_last_path, as_on_a_card])
+def test_tiles_shrink_to_what_the_compiled_program_really_needs(path):
     def f(p):  # a tiny state, and a megabyte on the way
         return jnp.sort(jnp.sin(p[0] * jnp.arange(2.0**16)) + p[1]).mean()
 
@@ -41,8 +43,9 @@ def test_tiles_shrink_to_what_the_compiled_program_really_needs():
         Problem.from_function(f, (1e-5, 0.0)),
         sweep(optax.sgd, learning_rate=log_grid(1e-14, 1e-12, 32)),
     )
-    free, bounded = (race(problem, entry, steps=1, memory=memory) for memory in (None, "8MB"))
-    assert needs(problem, entry, steps=1, memory="8MB") <= 8e6 < needs(problem, entry, steps=1)
+    with path():
+        free, bounded = (race(problem, entry, steps=1, memory=memory) for memory in (None, "8MB"))
+        assert needs(problem, entry, steps=1, memory="8MB") <= 8e6 < needs(problem, entry, steps=1)
     np.testing.assert_allclose(bounded.data["loss"], free.data["loss"], rtol=1e-4)
 
 

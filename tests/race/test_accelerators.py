@@ -166,7 +166,7 @@ def stand_in(fault=None):
         plain = program._replace(tile=program.block)
         end, records = loop.in_tiles(plain, constants, rows, run, seeds, drawn, time)
         scores, path, *_ = records
-        ((new,), (old,)) = end.state.parts, run.state.parts
+        ((new,), (old,)) = end.state, run.state
         if fault == "leaves the parameters":
             new = [old[0], *new[1:]]
         if fault == "leaves the optimizer's state":
@@ -183,9 +183,7 @@ def stand_in(fault=None):
             end = end._replace(
                 status=end.status._replace(diverged=end.step + 0 * end.status.diverged)
             )
-        return end._replace(state=end.state._replace(parts=[new])), records._replace(
-            scores=scores, params=path
-        )
+        return end._replace(state=[new]), records._replace(scores=scores, params=path)
 
     return mock.Mock(advance=advance)
 

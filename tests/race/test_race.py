@@ -94,7 +94,7 @@ class TestDivergence:
 
         firsts, advance = set(), Block.advance
         monkeypatch.setattr(Block, "advance", lambda *a: firsts.add(a[2].first) or advance(*a))
-        with tiled(call_seconds=1e-7):
+        with tiled(call_seconds=1e-8):
             result = race(sweep(factory, bad=range(1, 40)), optax.sgd(0.1), steps=40, keep="path")
         assert len(firsts) > 2
         after = np.arange(41) >= np.arange(1, 40)[:, None]
