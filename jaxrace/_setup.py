@@ -177,7 +177,8 @@ class Setup:
             alike.setdefault((group.problems, group.steps), []).append(group)
         found, trunk = [], self.trunk
         for (_, steps), own in alike.items():
-            groups = list(map(trunk.continued, merge(own))) if trunk else merge(own)
+            merged = map(trunk.continued, merge(own)) if trunk else merge(own)
+            groups = [group.drawing_ahead() for group in merged]
             request = Request(
                 record=self.record[self.record <= steps],
                 first_step=min(int(trunk.steps_of(x).min()) for x in groups) if trunk else 0,

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxrace._algorithm import Better, Rules, Target
+from jaxrace._compiler import hoist
 from jaxrace._compiler.digest import digest
 from jaxrace._compiler.graph import Builder, Graph
 from jaxrace._compiler.hazards import Hazard, hazards_of
@@ -129,6 +130,7 @@ class Group:
     steps: int
     watching: Watching | None
     differing: frozenset[int] = frozenset()
+    from_key: Graph | None = None  # as for problems, where the step is the user's own
 
     @property
     def rows(self) -> int:
@@ -180,7 +182,9 @@ class Group:
             jax.tree.leaves(problems.disk.like(problems.needs.batch_size)) if problems.disk else ()
         )
         key = self.uses("step", "key")
-        return problems.needs._replace(key=key, read=tuple(read), from_key=problems.from_key)
+        return problems.needs._replace(
+            key=key, read=tuple(read), from_key=self.from_key or problems.from_key
+        )
 
     @property
     def draws_anything(self) -> bool:
@@ -219,6 +223,14 @@ class Group:
     def own_leaves(self) -> Sequence[int]:
         """Where the leaves of `state` lie among those that the graphs take."""
         return range(len(self.same))
+
+    def drawing_ahead(self) -> "Group":
+        """With an own step's draws taken out, as a loss's are when it is traced."""
+        if self.problems.shared is not None:
+            return self
+        graph, from_key = hoist.without_draws(self.traced.step.graph)
+        step = self.traced.step._replace(graph=graph)
+        return replace(self, traced=self.traced._replace(step=step), from_key=from_key)
 
     def uses(self, role: str, inputs: str) -> bool:
         return any(graph.uses(inputs) for graph in self.graphs_for(role))

@@ -1,4 +1,4 @@
-"""Taking a loss's own random draws out of its step.
+"""Taking the random draws of a loss, or of a user's own step, out of the step.
 
 They follow from the key alone, so they are made once for each seed, a slice of time ahead. What is
 left of the step is plain arithmetic, which lanes can hold.

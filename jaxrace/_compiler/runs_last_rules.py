@@ -175,6 +175,9 @@ def _dot(tile: Evaluator, op: Op, *operands: Any) -> Any:
 
     # With data as one factor, the runs only make a single product wider.
     if length >= _FEWEST_FOR_LIBRARY and not batched[0] and not tile.varies(operands[0]):
+        # A CPU always has full precision, and asking for it keeps small ones from its library.
+        if op.params["precision"] == (lax.Precision.HIGHEST,) * 2:
+            op = op._replace(params={**op.params, "precision": None})
         return tile.wide(_barrier(op(operands[0], _barrier(arrays[1]))))
     if length >= _FEWEST_FOR_LIBRARY and not batched[0] and not tile.varies(operands[1]):
         swapped = op._replace(params={**op.params, "dimension_numbers": (summed[::-1], batched)})

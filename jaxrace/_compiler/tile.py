@@ -155,8 +155,8 @@ class Tile:
             return [call(i, effects=True, shared=results[i], seed=seed)["state"] for i in indices]
 
         def step(states: list[Any], inputs: Inputs) -> tuple[list[Any], Info]:
-            given = {**inputs._asdict(), "step": self._form([inputs.step])}
-            results = shared("step", states, drawn=made, **given)
+            given = {**inputs._asdict(), "step": self._form([inputs.step]), "drawn": made}
+            results = shared("step", states, **given)
             moved = [
                 self._step(i, going, outputs, state=states[i], shared=results[i], **given)
                 for i in indices

@@ -1,24 +1,19 @@
 """Plans for a CPU: tiles that fit its caches and vectors, and a job for each core."""
 
-import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import cast
 
 import jax
 import numpy as np
 
-from jaxrace._compiler import turns
 from jaxrace._compiler.compat import Style
 from jaxrace._compiler.groups import Group
-from jaxrace._compiler.hazards import Hazard
-from jaxrace._compiler.program import Layout, Program, Shape
+from jaxrace._compiler.program import Layout, Program, Shape, draws_like
 from jaxrace._compiler.runs_last_rules import VECTOR
 from jaxrace._forms import size_in_bytes
-from jaxrace._runtime import cpu_speed
+from jaxrace._runtime import cpu_layout, cpu_speed
 from jaxrace._runtime.cost import Cost
-from jaxrace._runtime.cpu_speed import CACHE_BYTES
 from jaxrace._runtime.plan import (
-    Estimate,
     Job,
     Members,
     Planner,
@@ -33,15 +28,7 @@ from jaxrace._runtime.timeline import Timeline, cut, even
 _MOST_PARTS = 8
 _SHORTEST_CALL_SECONDS = 0.01  # long enough to hide Python's share of a call
 _SHARE_FOR_DRAWS = 0.02
-_COMPILE_SECONDS = 1.0  # what a second program for a small model costs
-_MOST_TURNS = 16  # groups in one program; more would keep the other cores from compiling
-_MOST_RUNS = 1024  # in a tile
-_MOST_VECTORS = 2  # of runs, as the last axis; with more, a product's terms overflow the registers
-_MOST_AWKWARD = 0.2  # of a step's work, for which the runs would have to be moved and moved back
-_SHARED_CACHE_BYTES = 8 << 20  # a core's part of the last cache, on CPUs that have a large one
-# For batches of an adaptive search, with little padding for finalists.
-_STUDY_TILES: dict[Layout, Shape] = {"vmap": Shape(4, 1), "runs last": Shape(8, 2)}
-_CALLS_NOTHING = Hazard.NONE, Hazard.LOOP
+_STUDY_ROWS = 4  # in a block: half of an adaptive search's batch
 _DOUBT = 3  # A step may take so many times its price, which padding would multiply.
 _LIGHT_CALLS = 64
 _MOST_BLOCKS = 16  # in a job, so that its progress can be stored every few seconds
@@ -64,9 +51,9 @@ class CpuPlanner(Planner):
         is_forced = choices.path == "runs last" or choices.tile
         light = None if in_study or is_forced else self._light_tiles(family)
         tiles = light or _with_common_seeds(
-            self._lane_tiles(family) if in_lanes else self._array_tiles(family)
+            self._lane_tiles(family) if in_lanes else list(cpu_layout.tiles(self, family))
         )
-        blocks = self._blocks(tiles, may_grow=not (light or in_study or family[0].is_alone))
+        blocks = self._blocks(tiles, may_grow=not (light or family[0].is_alone), in_study=in_study)
         time = self._timeline(family, tiles, blocks, coarse=bool(light))
 
         calls, most_held = [], 0
@@ -121,95 +108,14 @@ class CpuPlanner(Planner):
     def _lane_tile(self, members: Members) -> Shape:
         rows, seeds = rows_of(members), self._most_seeds
         state = max(1, sum(each.group.state_bytes for each in members))
-        runs = min(int(np.clip(_L1_BYTES // state, 4 * VECTOR, 512)), self._most_runs(members))
+        runs = min(int(np.clip(_L1_BYTES // state, 4 * VECTOR, 512)), self.most_runs(members))
         if rows < min(seeds, VECTOR):
             across = _in_vectors(seeds, runs)
             return Shape(even(rows, runs // across), across)
         across = _in_vectors(rows, runs)
         return Shape(across, even(seeds, runs // across), rows_last=True)
 
-    def _most_runs(self, members: Members) -> int:
-        return max(1, self.memory // max(1, sum(each.working_bytes for each in members)))
-
-    def _array_tiles(self, family: Members) -> Tiles:
-        """Each group has blocks of its own. Those of one model take turns in one program."""
-        if family[0].is_alone:
-            return [([each], Shape(1, 1)) for each in family]
-        alike: dict[Hashable, list[Estimate]] = {}
-        for each in family:
-            key = turns.likeness(each.group) if each.group.problems.shared else each.group
-            alike.setdefault(key, []).append(each)
-        found = []
-        for own in alike.values():
-            size = even(len(own), _MOST_TURNS)
-            for members in (own[i : i + size] for i in range(0, len(own), size)):
-                layout, tile = self._fastest(members)
-                groups = turns.in_turns([each.group for each in members])
-                for each, group in zip(members, groups, strict=True):
-                    run, fixed = _in_tile(each, layout, tile)
-                    placed = each._replace(path=layout, run_seconds=run, tile_seconds=fixed)
-                    found.append(([placed._replace(group=group)], tile))
-        return found
-
-    def _fastest(self, members: Members) -> tuple[Layout, Shape]:
-        """The layout and tile in which these groups should finish soonest."""
-        choices, seeds = steering.get(), self.request.seeds
-        limits = self._most_in_a_tile(members)
-        if choices.tile:
-            return next(iter(limits)), choices.tile
-
-        def seconds(option: tuple[Layout, Shape]) -> float:
-            tile, work, count = option[1], 0.0, 0
-            for each in members:
-                run, fixed = _in_tile(each, *option)
-                own = pieces(each.group.rows, tile.rows) * pieces(seeds, tile.seeds)
-                work, count = work + own * (tile.runs * run + fixed), count + own
-            return work / count * pieces(count, self.machine.workers) * self.request.steps
-
-        options = [
-            (layout, tile)
-            for layout, limit in limits.items()
-            for tile in _tiles_up_to(limit, rows_of(members), seeds)
-            # Under vmap, runs of one seed share their data, and mixing seeds gains nothing.
-            if layout != "vmap" or tile.seeds == 1 or tile.rows == rows_of(members)
-        ]
-        # Of tiles that are about as fast, the smallest fits a nearer cache, and ends soonest.
-        times = list(map(seconds, options))
-        close = (x for x, time in zip(options, times, strict=True) if time <= 1.05 * min(times))
-        best = min(close, key=lambda x: (x[1].runs if x[0] == "vmap" else math.inf, seconds(x)))
-        if self.request.is_in_study:
-            usual = [x for x in _STUDY_TILES.items() if x[1].runs <= limits.get(x[0], 0)]
-            # A study's races fill about half of a vector of runs, and most of a smaller tile.
-            usual.sort(key=lambda x: _run_seconds(members, *x) * (2 if x[0] == "runs last" else 1))
-            if usual and seconds(usual[0]) - seconds(best) <= _COMPILE_SECONDS:
-                return usual[0]
-        return best
-
-    def _most_in_a_tile(self, members: Members) -> dict[Layout, int]:
-        """For each layout that these groups can take."""
-        most, wanted = min(self._most_runs([each]) for each in members), steering.get().path
-        cached = max(1, *(each.cached_bytes for each in members))
-        # Without products there are no calls to share, and a nearer cache matters more.
-        room = CACHE_BYTES if any(each.step.matrices for each in members) else CACHE_BYTES // 8
-        limits: dict[Layout, int] = {"vmap": max(1, min(most, room // cached, _MOST_RUNS))}
-        if wanted == "vmap" or most < VECTOR or members[0].group.hazards not in _CALLS_NOTHING:
-            return limits
-        if wanted == "runs last":
-            return {"runs last": min(most // VECTOR, _MOST_VECTORS) * VECTOR}
-        vectors = min(min(most, _SHARED_CACHE_BYTES // cached) // VECTOR, _MOST_VECTORS)
-        is_worthwhile = self.request.is_in_study or (
-            rows_of(members) * self.request.seeds >= VECTOR // 4
-            and sum(map(self.race_seconds, members)) > steering.get().light_seconds
-        )
-        if (
-            vectors
-            and is_worthwhile
-            and all(x.step.awkward <= _MOST_AWKWARD * x.step.work for x in members)
-        ):
-            limits["runs last"] = vectors * VECTOR
-        return limits
-
-    def _blocks(self, tiles: Tiles, may_grow: bool) -> list[Shape]:
+    def _blocks(self, tiles: Tiles, may_grow: bool, in_study: bool) -> list[Shape]:
         """Each bundle's runs for one call: whole tiles, with the same seeds for all bundles."""
         seeds = max(tile.seeds for _, tile in tiles)
         if not may_grow:
@@ -225,7 +131,9 @@ class CpuPlanner(Planner):
             """Groups that take turns in one program need blocks of one shape."""
             (first, tile), count = alike[0], 1
             needed = pieces(max(rows_of(members) for members, _ in alike), tile.rows)
-            if first[0].path != "lanes":  # Its cost is less certain, so each worker gets a block.
+            if in_study:
+                needed = pieces(_STUDY_ROWS, tile.rows)
+            elif first[0].path != "lanes":  # Its cost is less certain, so each worker gets a block.
                 needed = pieces(needed, pieces(self.machine.workers, self.request.seeds))
             while count < needed and all(is_short(*x, count * tile.rows * seeds) for x in alike):
                 count *= 2
@@ -237,8 +145,10 @@ class CpuPlanner(Planner):
             sharers.setdefault((program, pair[1]), []).append(pair)
         heights = {key: grown(alike) for key, alike in sharers.items()}
         rows = [heights[program, tile] for program, (_, tile) in zip(programs, tiles, strict=True)]
-        while 2 * seeds <= self._most_seeds // 2 and all(
-            is_short(*pair, count * seeds) for pair, count in zip(tiles, rows, strict=True)
+        while (
+            not in_study
+            and 2 * seeds <= self._most_seeds // 2
+            and all(is_short(*pair, count * seeds) for pair, count in zip(tiles, rows, strict=True))
         ):
             seeds *= 2
         return [Shape(count, seeds) for count in rows]
@@ -266,6 +176,7 @@ class CpuPlanner(Planner):
         for_balance = 1 if evenly_shared else pieces(8 * workers, seed_blocks)
         # Small jobs finish early, for Ctrl-C and checkpoints, but each job draws for itself.
         drawing = program.needs.noise * 4e-9 + program.needs.batch_size * 2.5e-8
+        drawing += size_in_bytes(draws_like(program.needs, 1, 1).drawn) * 2e-9
         drawing += size_in_bytes(program.needs.read) * 1e-9
         drawing *= program.block.seeds * self.request.steps
         worthwhile = max(drawing / _SHARE_FOR_DRAWS, steering.get().call_seconds)
@@ -301,26 +212,8 @@ def _has_only_its_loss(group: Group) -> bool:
     """Whether all that is recorded comes with a step, of which one more is cheap and harmless."""
     rules = group.rules
     is_plain = not (group.aimed or group.watching or rules.counts_evaluations)
-    is_harmless = group.hazards in _CALLS_NOTHING
+    is_harmless = group.hazards in cpu_layout.CALLS_NOTHING
     return rules.scored_every_step and len(rules.scores) == 1 and is_plain and is_harmless
-
-
-def _tiles_up_to(most: int, rows: int, seeds: int) -> Iterator[Shape]:
-    """Tiles that cut the runs evenly, and come close to each power of two."""
-    for runs in (1 << power for power in range(most.bit_length())):
-        for across in sorted({even(seeds, size) for size in range(1, min(seeds, runs, 32) + 1)}):
-            yield Shape(even(rows, runs // across), across)
-        if rows < runs:
-            yield Shape(rows, even(seeds, runs // rows))
-
-
-def _in_tile(each: Estimate, layout: Layout, tile: Shape) -> tuple[float, float]:
-    return cpu_speed.seconds(layout, each.step, tile, each.cached_bytes)
-
-
-def _run_seconds(members: Members, layout: Layout, tile: Shape) -> float:
-    pairs = (_in_tile(each, layout, tile) for each in members)
-    return sum(run + fixed / tile.runs for run, fixed in pairs)
 
 
 def _with_common_seeds(tiles: Tiles) -> Tiles:

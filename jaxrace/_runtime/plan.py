@@ -140,9 +140,11 @@ class Planner(abc.ABC):
         self.groups, self.machine, self.memory = groups, machine, memory
 
     def jobs(self) -> list[Job]:
-        families: dict[tuple[str, bool, str], list[Estimate]] = {}
+        families: dict[tuple[str, bool, str, int], list[Estimate]] = {}
+        draws = list(dict.fromkeys(group.needs.from_key for group in self.groups))
         for each in self.estimates():
-            families.setdefault((each.path, each.is_alone, _own_forms(each.group)), []).append(each)
+            forms, drawn = _own_forms(each.group), draws.index(each.group.needs.from_key)
+            families.setdefault((each.path, each.is_alone, forms, drawn), []).append(each)
         return [job for _, family in sorted(families.items()) for job in self.family_jobs(family)]
 
     @abc.abstractmethod
@@ -176,6 +178,10 @@ class Planner(abc.ABC):
         """For all of a group's runs, in one tile."""
         runs = each.group.rows * self.request.seeds
         return self.request.steps * (each.run_seconds * runs + each.tile_seconds)
+
+    def most_runs(self, members: Members) -> int:
+        """That fit the memory at once."""
+        return max(1, self.memory // max(1, sum(each.working_bytes for each in members)))
 
     def record_bytes(self, family: Members) -> int:
         """For one run at one record point."""
