@@ -60,6 +60,21 @@ def embeddings(count, size, batch_size):
     return Problem.from_data(loss, init, data, batch_size=batch_size, split=SPLIT)
 
 
+def ratings():
+    def loss(params, batch):
+        users, items, biases = params
+        guess = jnp.sum(users[batch[0]] * items[batch[1]], axis=1) + biases[batch[1]]
+        return jnp.mean((guess - batch[2]) ** 2)
+
+    def init(key):
+        table = jax.random.normal(key, (550, 12)) / 12
+        return table[:150], table[150:], jnp.zeros(400)
+
+    users, items = RNG(0).integers(150, size=5000), RNG(1).integers(400, size=5000)
+    data = users, items, np.sin(users * items)
+    return Problem.from_data(loss, init, data, batch_size=80, split=SPLIT)
+
+
 def autoencoder():
     def loss(params, x):
         return jnp.mean((forward(params, x, jax.nn.gelu) - x) ** 2)
@@ -103,13 +118,15 @@ FITTED = {
     ),
     "Embeddings, 500 × 8": (lambda: embeddings(500, 8, 64), 12, 4, 500, "3×"),
     "Network 784-128-10": (lambda: classifier((784, 128, 10), 64, jax.nn.relu), 5, 2, 100, "1.4×"),
+    "Poisson regression, 45 features": (poisson_regression, 35, 7, 2000, "3×"),
+    "Embeddings, 1,200 × 5": (lambda: embeddings(1200, 5, 100), 9, 3, 500, "3×"),
 }
 UNSEEN = {
-    "Poisson regression, 45 features": (poisson_regression, 35, 7, 2000, "3×"),
+    "Softmax regression 28-6": (lambda: classifier((28, 6), 40), 25, 5, 1500, "3×"),
     "Autoencoder 12-10-3-10-12": (autoencoder, 21, 5, 500, "3×"),
     "Physics-informed 2-14-14-1": (lambda: physics((2, 14, 14, 1), 30), 14, 3, 200, "3×"),
     "Recurrent network, 12 units": (recurrent, 11, 5, 300, "3×"),
-    "Embeddings, 1,200 × 5": (lambda: embeddings(1200, 5, 100), 9, 3, 500, "3×"),
+    "Ratings, 150 and 400 × 12": (ratings, 13, 3, 500, "3×"),
     "Network 300-200-50-7": (
         lambda: classifier((300, 200, 50, 7), 40, jax.nn.silu),
         6,

@@ -67,7 +67,7 @@ MODELS = {
     "embeddings 500": (functools.partial(models.embeddings, 500, 8, 64), VMAP + LAST),
     "embeddings 60": (functools.partial(models.embeddings, 60, 4, 32), VMAP + LAST),
     "transformer": (models.FITTED["Transformer, width 32"][0], VMAP[:2] + LAST[:1]),
-    "convolutions": (problems.digits_cnn, VMAP[:2]),
+    "digits_cnn": (problems.digits_cnn, VMAP[:2]),
     "Cholesky": (functools.partial(valley, 3, workloads.likelihood), VMAP[:2]),
     "valley 3": (functools.partial(valley, 3), LANES + VMAP[2:] + LAST[:2]),
     "springs 10": (functools.partial(valley, 10, workloads.springs), LANES + VMAP[2:] + LAST[:2]),

@@ -13,6 +13,7 @@ import jaxrace
 from jaxrace import _random
 
 NOISE = 0.5
+POINTS = np.linspace(0, 10, 60, dtype=np.float32)
 
 
 def optimizers(library):
@@ -122,7 +123,7 @@ class Landscape(Workload):
 
 def likelihood(p):
     """Of a Gaussian process on 60 points."""
-    x = jnp.linspace(0, 10, 60)
+    x = POINTS
     kernel = jnp.exp(p[0] - (x[:, None] - x) ** 2 / jnp.exp(2 * p[1]) / 2)
     root = jnp.linalg.cholesky(kernel + (0.01 + jnp.exp(p[2])) * jnp.eye(60))
     fit = jnp.sin(x) @ jax.scipy.linalg.cho_solve((root, True), jnp.sin(x))
@@ -137,8 +138,10 @@ class Exact(Workload):
     size: int
     point: tuple = ()  # the one start of all runs, if any
 
-    def start(self, key):
-        return np.float32(self.point) if self.point else jax.random.normal(key, (self.size,))
+    @property
+    def start(self):
+        point, size = self.point, self.size
+        return lambda key: np.float32(point) if point else jax.random.normal(key, (size,))
 
     def problem(self):
         return jaxrace.Problem.from_function(self.function, self.point or self.start)

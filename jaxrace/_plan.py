@@ -54,7 +54,7 @@ class Plan:
 
     @property
     def paths(self) -> dict[str, str]:
-        """For each entry "kernel", "lanes" or "vmap"; or several, joined by "+"."""
+        """For each entry "kernel", "lanes", "runs last" or "vmap"; or several, joined by "+"."""
         taken = self._taken().items()
         return {name: "+".join(sorted({path for path, _ in own})) for name, own in taken}
 

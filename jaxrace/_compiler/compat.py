@@ -14,8 +14,9 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 # How a CPU program is compiled: unoptimised, if it will hardly run; for one core, if the others
-# have jobs of their own; or with large operations shared among all cores.
-Style = Literal["hasty", "one core", "runs last", "all cores"]
+# have jobs of their own; or with large operations shared among all cores. The last two are for
+# one core too: with no loop made into one function, and with every barrier kept.
+Style = Literal["hasty", "one core", "all cores", "apart", "runs last"]
 
 _TUNED = {
     "xla_cpu_prefer_vector_width": 512,
@@ -26,17 +27,21 @@ _TUNED = {
     "xla_cpu_copy_insertion_use_region_analysis": True,
 }
 _NO_THREADS = {"xla_cpu_multi_thread_eigen": False}
-_SHARING = "cpu-parallel-task-assigner"
-_ONE_CORE = {**_TUNED, **_NO_THREADS, "xla_disable_hlo_passes": _SHARING}
+_SHARING, _JOINING = "cpu-parallel-task-assigner", "small-while-loop-hoisting"
 # Older releases drop barriers before they fuse, and cannot make one function of a loop with any.
-_AGAINST_BARRIERS = ["cse_barrier_expander", "small-while-loop-hoisting"] * (
-    jax.__version_info__ < (0, 12)
-)
+_AGAINST_BARRIERS = ("cse_barrier_expander", _JOINING) if jax.__version_info__ < (0, 12) else ()
+
+
+def _on_one_core(*without: str) -> dict[str, Any]:
+    return {**_TUNED, **_NO_THREADS, "xla_disable_hlo_passes": ",".join([_SHARING, *without])}
+
+
 OPTIONS: dict[str, dict[str, Any]] = {  # by style, or by accelerator
     "hasty": {"xla_backend_optimization_level": 0, **_NO_THREADS},
     "all cores": _TUNED,
-    "one core": _ONE_CORE,
-    "runs last": {**_ONE_CORE, "xla_disable_hlo_passes": ",".join([_SHARING, *_AGAINST_BARRIERS])},
+    "one core": _on_one_core(),
+    "apart": _on_one_core(_JOINING),
+    "runs last": _on_one_core(*_AGAINST_BARRIERS),
     # Otherwise XLA chooses kernels by timing them, and adds in the order that threads arrive.
     "gpu": {"xla_gpu_deterministic_ops": True},
 }

@@ -174,7 +174,6 @@ def _through_time(
     width, rules = program.tile.seeds, program.rules
     blank = jax.tree.map(jnp.zeros_like, program._replace(block=program.tile).records_like())
     seeds = [lax.dynamic_slice_in_dim(x, first_seed, width) for x in seeds]
-
     drawn_at = functools.partial(_drawn_at, program, drawn, time.first, first_seed)
 
     def step(stop: Array, index: Array, ahead: tuple[RunState, Draws]) -> tuple[RunState, Draws]:
@@ -246,24 +245,18 @@ def _scored_by_steps(
 
         def step(index: Array, ahead: Any) -> Any:
             moved, loss = tile.advance(ahead[0]._replace(step=index), ahead[1])
-            return (
-                moved._replace(step=None),
-                drawn_at(index + 1),
-                jnp.where(index == now, loss, ahead[2]),
-            )
+            kept = jnp.where(index == now, loss, ahead[2])
+            return moved._replace(step=None), drawn_at(index + 1), kept
 
         first = run._replace(step=None), drawn_at(now), jnp.zeros_like(like)
-        moved, _, loss = lax.fori_loop(
-            now, jnp.where(run.status.alive.any(), stop, now), step, first
-        )
+        last = jnp.where(run.status.alive.any(), stop, now)
+        moved, _, loss = lax.fori_loop(now, last, step, first)
         status, records = tile.observe(moved._replace(step=stop), [], jnp.zeros_like(like))
         status = jax.tree.map(functools.partial(jnp.where, recorded), status, moved.status)
         # Of the last step, only what its loss says about the runs before it is kept.
-        diverged = jnp.where(status.diverged <= end, status.diverged, NEVER)
+        status = status._replace(diverged=jnp.where(status.diverged <= end, status.diverged, NEVER))
         state = jax.tree.map(functools.partial(jnp.where, stop > end), run.state, moved.state)
-        return RunState(state, stop, status._replace(diverged=diverged)), records._replace(
-            scores=[loss]
-        )
+        return RunState(state, stop, status), records._replace(scores=[loss])
 
     stops, recorded = jnp.append(time.stops, end + 1), jnp.append(time.recorded, False)
     run, records = lax.scan(segment, tile.enter(run), (stops, recorded))

@@ -20,7 +20,7 @@ from jaxrace._compiler.runs_last_rules import RULES, VECTOR
 
 
 def width(rows: int, seeds: int) -> int:
-    """The length of the last axis: whole vectors. The spare places repeat the last run."""
+    """The length of the last axis: whole vectors. Spare places repeat the last run."""
     return -(-rows * seeds // VECTOR) * VECTOR
 
 

@@ -19,7 +19,6 @@ from jaxrace._runtime.plan import (
     Members,
     Planner,
     drawn_bytes,
-    in_entries_order,
     pieces,
     rows_of,
     steering,
@@ -108,7 +107,7 @@ class AcceleratorPlanner(Planner):
                 last.append(each)
             else:
                 bundles.append([each])
-        return [in_entries_order(members, family) for members in bundles]
+        return [_in_entries_order(members, family) for members in bundles]
 
     def _block(self, members: Members, devices: int, is_light: bool) -> Shape:
         if members[0].is_alone:
@@ -177,6 +176,12 @@ def even_block(rows: int, seeds: int, most: int, devices: int) -> Shape:
         # Of equals, the narrowest draws least.
         options.append((loops, height * width, width, Shape(height, width)))
     return min(options)[-1]
+
+
+def _in_entries_order(members: Members, family: Members) -> Members:
+    """So that other counts give the same program."""
+    order = {each.group: index for index, each in enumerate(family)}
+    return sorted(members, key=lambda each: order[each.group])
 
 
 def _even_sizes(total: int, most: int) -> list[int]:

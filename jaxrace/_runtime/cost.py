@@ -88,13 +88,7 @@ def _of_op(graph: Graph, op: Op, common: list[int]) -> Cost:
     elements = math.prod(largest) * (work > 0)
     is_lookup = name.startswith(("gather", "scatter")) and max(shapes[0], default=0) > _LONG_TABLE
     taken = sum(math.prod(graph.types[value].shape) for value in common)
-    cost = Cost(
-        1,
-        work,
-        matrices=matrices,
-        elements=elements,
-        taken=taken,
-    )
+    cost = Cost(1, work, matrices=matrices, elements=elements, taken=taken)
     if name not in runs_last_rules.RULES or is_lookup:
         return cost._replace(awkward=work)
     narrow = (work - products) * (last <= _NARROW)

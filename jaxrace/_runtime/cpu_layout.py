@@ -20,6 +20,7 @@ _MOST_TURNS = 16  # groups in one program; more would keep the other cores from 
 _MOST_RUNS = 1024  # in a tile
 _MOST_VECTORS = 2  # of runs, as the last axis; with more, a product's terms overflow the registers
 _MOST_AWKWARD = 0.2  # of a step's work, for which the runs would have to be moved and moved back
+_FEW_PRODUCTS = 0.1  # of a step's work
 _SHARED_CACHE_BYTES = 8 << 20  # a core's part of the last cache, on CPUs that have a large one
 
 
@@ -69,14 +70,15 @@ def _fastest(planner: Planner, members: Members) -> Option:
         return step / sum(counts) * rounds * planner.request.steps
 
     options = (Option(x, tile) for x in limits for tile in _tiles_up_to(limits[x], rows, seeds))
-    # Under vmap, runs of one seed share their data, and mixing seeds gains nothing.
+    # Runs of one seed share their data, so under vmap only a want of rows mixes seeds.
     times = {
         x: seconds(x)
         for x in options
-        if x.layout != "vmap" or x.tile.seeds == 1 or x.tile.rows == rows
+        if x.tile.seeds == 1
+        or (x.tile.rows == rows if x.layout == "vmap" else x.tile.runs <= _MOST_VECTORS * VECTOR)
     }
-    # Of vmap's tiles that are about as fast, the smallest fits a nearer cache, and ends soonest.
-    enough = 1.05 * min(times.values())
+    # With few products, the smallest of vmap's tiles that are about as fast fits a nearer cache.
+    enough = min(times.values()) * (1 if _has_products(members) else 1.05)
     close = (x for x, time in times.items() if time <= enough)
     best = min(close, key=lambda x: (x.tile.runs if x.layout == "vmap" else math.inf, times[x]))
     usual = [x for x in _IN_A_STUDY if x.tile.runs <= limits.get(x.layout, 0)]
@@ -94,12 +96,14 @@ def _limits(planner: Planner, members: Members) -> dict[Layout, int]:
         return {"vmap": 1}
     most, wanted = min(planner.most_runs([each]) for each in members), steering.get().path
     cached = max(1, *(each.cached_bytes for each in members))
-    # Without products there are no calls to share, and a nearer cache matters more.
-    room = CACHE_BYTES if any(each.step.matrices for each in members) else CACHE_BYTES // 8
+    # With few products there are few calls to share, and a nearer cache matters more.
+    room = 2 * CACHE_BYTES if _has_products(members) else CACHE_BYTES // 8
     limits: dict[Layout, int] = {"vmap": max(1, min(most, room // cached, _MOST_RUNS))}
     if wanted == "vmap" or most < VECTOR or members[0].group.hazards not in CALLS_NOTHING:
         return limits
-    vectors = min(most // VECTOR, _MOST_VECTORS)
+    # Products with data go to a library, which takes any width, unless a tile mixes seeds.
+    is_written_out = any(each.step.products > each.step.on_data for each in members)
+    vectors = min(most // VECTOR, _MOST_VECTORS * (1 if is_written_out else 2))
     if wanted == "runs last":
         return {"runs last": vectors * VECTOR}
     vectors = min(vectors, _SHARED_CACHE_BYTES // cached // VECTOR)
@@ -110,6 +114,10 @@ def _limits(planner: Planner, members: Members) -> dict[Layout, int]:
         and sum(map(planner.race_seconds, members)) > steering.get().light_seconds
     )
     return limits | {"runs last": vectors * VECTOR} if vectors and is_suited and repays else limits
+
+
+def _has_products(members: Members) -> bool:
+    return any(each.step.products > _FEW_PRODUCTS * each.step.work for each in members)
 
 
 def _tiles_up_to(most: int, rows: int, seeds: int) -> Iterator[Shape]:

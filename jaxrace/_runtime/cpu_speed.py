@@ -47,11 +47,7 @@ def amounts(layout: Layout, step: Cost, tile: Shape, cached_bytes: int) -> dict[
     if layout == "vmap":
         runs = tile.runs
         found["plain"] -= step.awkward
-        found |= {
-            "awkward": step.awkward,
-            "narrow": step.narrow,
-            "matrices": step.matrices,
-        }
+        found |= {"awkward": step.awkward, "narrow": step.narrow, "matrices": step.matrices}
     else:
         runs = width(*tile.axes)
         found["unrolled"] = step.elements * (runs == VECTOR)

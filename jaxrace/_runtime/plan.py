@@ -255,12 +255,6 @@ def pieces(total: int, size: int) -> int:
     return -(-total // size)
 
 
-def in_entries_order(members: Members, family: Members) -> Members:
-    """So that other counts give the same program."""
-    order = {each.group: index for index, each in enumerate(family)}
-    return sorted(members, key=lambda each: order[each.group])
-
-
 def _part(group: Group) -> Part:
     if group.watching is None:
         return Part(group.graphs, group.same)
