@@ -23,8 +23,6 @@ _TUNED = {
     "xla_backend_optimization_level": 1,  # compiles sooner than 3, and runs as fast
     # XLA's own loops beat its kernel library on small sums, though not on matrix products.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    # Otherwise JAX 0.10 copies a state into a branch and out again.
-    "xla_cpu_copy_insertion_use_region_analysis": True,
 }
 _NO_THREADS = {"xla_cpu_multi_thread_eigen": False}
 _SHARING, _JOINING = "cpu-parallel-task-assigner", "small-while-loop-hoisting"
