@@ -14,7 +14,18 @@ from jaxrace._result.landscape import Landscape
 from jaxrace._result.lookup import ProblemChoice
 from jaxrace._result.names import Cost
 from jaxrace._result.ranking import ConfigChoice
-from jaxrace.plot import _animation, _basins, _curves, _paths, _style, _surface, _sweeps, _window
+from jaxrace.plot import (
+    _animation,
+    _basins,
+    _curves,
+    _heatmap,
+    _paths,
+    _sensitivity,
+    _style,
+    _surface,
+    _window,
+)
+from jaxrace.plot._scores import Scores
 from jaxrace.plot._style import Panels
 
 
@@ -165,12 +176,12 @@ class Plots:
             config: Values at which to hold other hyperparameters, such as `{"b1": 0.9}`.
         """
         if hue is not None:
-            return _sweeps.sensitivity_by(
+            return _sensitivity.draw_by(
                 self._data, problem, entries, config, metric, hue, x, band, ax
             )
         data = lookup.one_problem(self._data, problem)
-        scores = _sweeps.Scores(data, entries, config, metric)
-        return _sweeps.sensitivity(data, scores, x, band, panels, ax)
+        scores = Scores(data, entries, config, metric)
+        return _sensitivity.draw(data, scores, x, band, panels, ax)
 
     def heatmap(
         self,
@@ -191,8 +202,8 @@ class Plots:
             config: Values at which to hold further hyperparameters; by default each cell's best.
         """
         data = lookup.one_problem(self._data, problem)
-        scores = _sweeps.Scores(data, entries, config, metric)
-        return _sweeps.heatmap(data, scores, x, y, entries is not None, ax)
+        scores = Scores(data, entries, config, metric)
+        return _heatmap.draw(data, scores, x, y, entries is not None, ax)
 
     def basins(
         self,

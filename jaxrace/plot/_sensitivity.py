@@ -1,6 +1,5 @@
-"""A score against one hyperparameter, or against two."""
+"""A score against one hyperparameter."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,17 +7,14 @@ import matplotlib
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import LogNorm, Normalize, to_hex, to_rgba
+from matplotlib.colors import to_hex
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 
-from jaxrace._result import lookup, ranking, schema
-from jaxrace._result.ranking import interquartile_mean, matching
-from jaxrace._result.schema import TO_TARGET, default_metric, per_run
-from jaxrace._values import cell, listing
-from jaxrace.plot import _scales, _style
+from jaxrace._result import lookup, schema
+from jaxrace._values import cell
+from jaxrace.plot import _scales
 from jaxrace.plot._scales import Axis, Band, Ruler
+from jaxrace.plot._scores import Scores
 from jaxrace.plot._style import Canvas, Panels, Racer, progress, subject
 
 _HEADROOM = 10.0
@@ -31,86 +27,6 @@ _FAILURES: dict[bool, dict[str, Any]] = {
     for has_diverged, marker in [(True, "x"), (False, "_")]
 }
 
-# None is dark, since on the map they lie next to the dark end of the scale.
-_WORSE, _SHORT, _DIVERGED = "#a6a6a6", "#dcdcdc", "#f2b8b5"
-
-
-class Scores:
-    """The scores that rank one problem's configurations, as costs: lower is better.
-
-    Attributes:
-        runs: The cost of each (config, seed).
-        cost: The interquartile mean of each configuration's; NaN while a seed is unfinished.
-        diverged: Whether divergence made that infinite.
-        start: The cost before the first step, or inf for a count up to the target.
-    """
-
-    def __init__(
-        self,
-        data: xr.Dataset,
-        entries: str | Iterable[str] | None,
-        config: Mapping[str, Any] | None,
-        metric: str | None,
-    ) -> None:
-        if config is not None and not isinstance(config, Mapping):
-            raise ValueError("`config` must be a dict of values to hold, such as {'b1': 0.9}.")
-        self.swept = schema.swept_arguments(data)
-        if isinstance(entries, str) and entries not in self.swept and entries in data.coords:
-            raise ValueError(f"{entries!r} is an argument, not an entry. Pass it as x={entries!r}.")
-        self.data = data
-        is_running = ranking.require_finished(data)[0]
-        self.racers = _style.racers(data, entries, config, metric)
-        groups = lookup.entry_positions(data)
-        self.positions = matching(data, {r.name: groups[r.name] for r in self.racers}, config or {})
-
-        outcomes = ranking.outcomes(data, metric)
-        self.metric = metric or default_metric(data)
-        self.sign = ranking.sign(data, self.metric)
-        self.runs = outcomes.cost[0]
-        self.cost = interquartile_mean(self.runs)
-        self.diverged = np.isposinf(self.cost) & ranking.too_often(outcomes.diverged[0])
-        self.start = np.inf
-        if "step" in data[self.metric].dims:
-            first = self.sign * per_run(data, self.metric, step=0)[0, is_running.argmin()]
-            self.start = float(interquartile_mean(first))
-
-    def values(self, entry: str, argument: str) -> np.ndarray:
-        return schema.argument_values(self.data, argument, self.positions[entry])
-
-    def varied(self, entry: str) -> list[str]:
-        """The arguments that take several values in the entry, with the learning rate first."""
-        names = [n for n in self.swept[entry] if _has_several(self.values(entry, n))]
-        return sorted(names, key=lambda name: name != "learning_rate")
-
-    def best_in_cells(self, positions: np.ndarray, cells: np.ndarray) -> np.ndarray:
-        """Which of `positions` is the best in each cell that holds any, in the cells' order."""
-        if np.bincount(cells).max() == 1:
-            return np.argsort(cells)
-        order = ranking.order(self.cost[positions], self.diverged[positions])
-        return order[np.unique(cells[order], return_index=True)[1]]
-
-    @property
-    def summary(self) -> str:
-        """How the seeds were summarised, for a title."""
-        seeds = self.data.sizes["seed"]
-        return f"interquartile mean of {seeds:,} seeds" if _style.varies(self.data) else ""
-
-    @property
-    def shortfall(self) -> str:
-        """Words for a score that is infinite without divergence."""
-        return "target not reached" if self.metric in TO_TARGET else "not finite"
-
-    @property
-    def label(self) -> str:
-        is_curve = "step" in self.data[self.metric].dims
-        ends = np.unique(schema.steps_taken(self.data))
-        when = f"step {ends[0]:,}" if len(ends) == 1 else "the last step"
-        return f"{self.metric} at {when}" if is_curve else self.metric
-
-
-def _has_several(values: np.ndarray) -> bool:
-    return bool((values != values[0]).any())
-
 
 class _Profile(NamedTuple):
     """An entry's best configuration at each value. `x` is None if it lacks the argument."""
@@ -121,7 +37,7 @@ class _Profile(NamedTuple):
     cloud: tuple[np.ndarray, np.ndarray] | None  # a sample's own values and positions
 
 
-def sensitivity(
+def draw(
     data: xr.Dataset, scores: Scores, x: str | None, band: Band, panels: bool, ax: Panels | None
 ) -> Axes | np.ndarray:
     x, canvas = _argument(scores, x), Canvas(ax, len(scores.racers), panels, size=(6.6, 4.8))
@@ -135,7 +51,7 @@ def sensitivity(
     return drawn
 
 
-def sensitivity_by(
+def draw_by(
     whole: xr.Dataset,
     problem: lookup.ProblemChoice,
     entries: str | Iterable[str] | None,
@@ -350,135 +266,3 @@ def _remark(scores: Scores, racer: Racer, profile: _Profile, x: str) -> str:
     is_at_edge = len(costs) > 2 and min(costs[0], costs[-1]) < costs[1:-1].min()
     is_ordered = scores.values(racer.name, x).dtype != object and profile.cloud is None
     return "best at the edge of the range" if is_at_edge and is_ordered else ""
-
-
-def heatmap(
-    data: xr.Dataset,
-    scores: Scores,
-    x: str | None,
-    y: str | None,
-    is_named: bool,
-    ax: Panels | None,
-) -> Axes | np.ndarray:
-    pairs = _pairs(scores, x, y, is_named)
-    racers = [racer for racer in scores.racers if racer.name in pairs]
-    palette = _Palette(scores, np.concatenate([scores.positions[name] for name in pairs]))
-
-    canvas = Canvas(ax, len(racers), True, size=(6.6, 5.4))
-    remarks = []
-    for racer, axes in zip(racers, canvas.axes, strict=True):
-        positions = scores.positions[racer.name]
-        across, up = (Ruler(scores.values(racer.name, name)) for name in pairs[racer.name])
-        choose = functools.partial(scores.best_in_cells, positions)
-        _scales.paint(axes, across, up, choose, functools.partial(palette.colours, positions))
-        if scores.cost[racer.position] < np.inf:
-            best = np.flatnonzero(positions == racer.position)
-            style: Any = racer.dot() | {"markeredgecolor": "white", "markeredgewidth": 1.3}
-            axes.plot(across.at[best], up.at[best], linestyle="", clip_on=False, **style)
-        others = [name for name in scores.varied(racer.name) if name not in pairs[racer.name]]
-        remarks.append(f"each cell at its best {', '.join(others)}" if others else "")
-
-    racers = [racer._replace(settings=_best(scores, racer)) for racer in racers]
-    title = ", ".join(filter(None, [subject(data), scores.summary]))
-    drawn = canvas.finish(racers, remarks, title=title, xlabel="", ylabel="", keys=palette.keys())
-    for racer, axes in zip(racers, canvas.axes, strict=True):
-        axes.set_xlabel(pairs[racer.name][0], parse_math=False)
-        axes.set_ylabel(pairs[racer.name][1], parse_math=False)
-    palette.add_bar(canvas.axes)
-    return drawn if len(drawn) > 1 else drawn[0]
-
-
-def _best(scores: Scores, racer: Racer) -> str:
-    return f"best: {racer.settings}" if scores.cost[racer.position] < np.inf else ""
-
-
-def _pairs(scores: Scores, x: str | None, y: str | None, is_named: bool) -> dict[str, list[str]]:
-    """The two arguments of each entry that has them. One that the user named must."""
-    varied = {racer.name: scores.varied(racer.name) for racer in scores.racers}
-    known = list(dict.fromkeys(name for names in varied.values() for name in names))
-    for name in (x, y):
-        if name is not None and name not in known:
-            raise lookup.unknown("swept hyperparameter", name, known)
-    if x is not None and x == y:
-        raise ValueError(f"`x` and `y` are both {x!r}. For one hyperparameter, use `sensitivity`.")
-    pairs = {}
-    for entry, names in varied.items():
-        rest = iter(name for name in names if name not in (x, y))
-        pair = [x or next(rest, ""), y or next(rest, "")]
-        if set(pair) <= set(names):
-            pairs[entry] = pair
-    lacking = [entry for entry in varied if entry not in pairs]
-    if not pairs or (is_named and lacking):
-        sweeps = listing(varied[lacking[0]]) or "none"
-        raise ValueError(
-            f"A heat map needs an entry that sweeps both its hyperparameters, and {lacking[0]!r} "
-            f"sweeps {sweeps}. For one hyperparameter, use `sensitivity`."
-        )
-    return pairs
-
-
-class _Palette:
-    """Colours from the best score to the start's, and others for what ended worse than that."""
-
-    def __init__(self, scores: Scores, positions: np.ndarray) -> None:
-        self._scores = scores
-        costs = scores.cost[positions]
-        finite = costs[np.isfinite(costs)]
-        has_gained = (costs < scores.start).any()
-        # Rounding must not decide whether a run that stood still got worse.
-        self._limit = scores.start + 1e-3 * abs(scores.start) if has_gained else np.inf
-        self._kinds = np.unique(self._kind(positions))
-        self._colours = ScalarMappable(
-            _norm(finite[finite <= self._limit], scores.sign),
-            matplotlib.colormaps["viridis_r" if scores.sign > 0 else "viridis"],
-        )
-        norm: Any = self._colours.norm
-        best, end = (norm.vmin, "min") if scores.sign > 0 else (-norm.vmax, "max")
-        self._extend = end if (costs < best).any() else "neither"
-        self._others = {
-            1: ("worse than the start", _WORSE),
-            2: (scores.shortfall, _SHORT),
-            3: ("diverged", _DIVERGED),
-            4: ("unfinished", "#00000000"),
-        }
-
-    def colours(self, positions: np.ndarray, points: np.ndarray) -> np.ndarray:
-        positions, norm = positions[points], self._colours.norm
-        values = np.clip(self._scores.sign * self._scores.cost[positions], norm.vmin, norm.vmax)
-        colours, kinds = self._colours.to_rgba(values), self._kind(positions)
-        for kind, (_, colour) in self._others.items():
-            colours[kinds == kind] = to_rgba(colour)
-        return colours
-
-    def keys(self) -> list[Patch]:
-        shown = [self._others[kind] for kind in self._kinds if kind]
-        return [Patch(color=colour, label=label) for label, colour in shown]
-
-    def add_bar(self, axes: Sequence[Any]) -> None:
-        if 0 in self._kinds:
-            bar = axes[0].figure.colorbar(
-                self._colours,
-                ax=axes,
-                fraction=0.05,
-                pad=0.02,
-                extend=self._extend,
-            )
-            bar.set_label(self._scores.label, parse_math=False)
-            if isinstance(bar.norm, LogNorm):
-                _scales.label_short_log_axis(bar.ax.yaxis, *bar.ax.get_ylim())
-
-    def _kind(self, positions: np.ndarray) -> np.ndarray:
-        cost, diverged = self._scores.cost[positions], self._scores.diverged[positions]
-        return np.select(
-            [np.isnan(cost), diverged, np.isposinf(cost), cost > self._limit], [4, 3, 2, 1], 0
-        )
-
-
-def _norm(costs: np.ndarray, sign: int) -> Normalize:
-    if not len(costs):
-        return Normalize(0, 1)
-    best, worst = float(costs.min()), float(costs.max())
-    axis = _scales.fit(costs, worst, sign)
-    if axis.scale != "linear":
-        return LogNorm(axis.options.get("linthresh", best), worst * (1 + 1e-9))
-    return Normalize(*sorted([sign * best, sign * worst]) if best < worst else axis[2:4])
