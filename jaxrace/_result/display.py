@@ -25,6 +25,7 @@ class Summary(NamedTuple):
     remarks: Sequence[str]
     warnings: Sequence[str] = ()
     width: int | None = 100
+    details: "Summary | None" = None  # a further table, shown before the warnings
 
 
 class Summarised:
@@ -34,28 +35,38 @@ class Summarised:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        headline, board, remarks, warnings, width = self._summary()
-
-        def fill(text: str, **indents: Any) -> str:
-            return textwrap.fill(text, width, **indents) if width else text
-
-        table = "" if board is None else _readable(board).to_string(line_width=width)
-        lines = [fill(headline), *table.splitlines(), *map(fill, remarks)]
-        if warnings:
-            bullets = (fill(text, initial_indent="- ", subsequent_indent="  ") for text in warnings)
-            lines += ["Warnings:", *bullets]
-        return "\n".join(line.rstrip() for line in lines)
+        return _as_text(self._summary())
 
     def _repr_html_(self) -> str:
-        headline, board, remarks, warnings, _ = self._summary()
-        items = "".join(f"<li>{html.escape(warning)}</li>" for warning in warnings)
-        return (
-            f'<div class="{NOT_MATH}"><p><strong>{html.escape(headline)}</strong></p>'
-            + ("" if board is None else _readable(board).to_html(escape=True, border=0))
-            + "".join(f"<p>{html.escape(remark)}</p>" for remark in remarks)
-            + (f"<p><strong>Warnings</strong></p><ul>{items}</ul>" if items else "")
-            + "</div>"
-        )
+        return f'<div class="{NOT_MATH}">{_as_html(self._summary())}</div>'
+
+
+def _as_text(summary: Summary) -> str:
+    headline, board, remarks, warnings, width, details = summary
+
+    def fill(text: str, **indents: Any) -> str:
+        return textwrap.fill(text, width, **indents) if width else text
+
+    table = "" if board is None else readable(board).to_string(line_width=width)
+    lines = [fill(headline), *table.splitlines(), *map(fill, remarks)]
+    if details:
+        lines += ["", _as_text(details)]
+    if warnings:
+        bullets = (fill(text, initial_indent="- ", subsequent_indent="  ") for text in warnings)
+        lines += ["Warnings:", *bullets]
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _as_html(summary: Summary) -> str:
+    headline, board, remarks, warnings, _, details = summary
+    items = "".join(f"<li>{html.escape(warning)}</li>" for warning in warnings)
+    return (
+        f"<p><strong>{html.escape(headline)}</strong></p>"
+        + ("" if board is None else readable(board).to_html(escape=True, border=0))
+        + "".join(f"<p>{html.escape(remark)}</p>" for remark in remarks)
+        + (_as_html(details) if details else "")
+        + (f"<p><strong>Warnings</strong></p><ul>{items}</ul>" if items else "")
+    )
 
 
 def remarks(data: xr.Dataset) -> list[str]:
@@ -104,7 +115,7 @@ def _digits(low: float, high: float) -> int:
     return min(9, max(3, 2 + int(math.log10(max(-low, high) / (high - low)))))
 
 
-def _readable(board: pd.DataFrame) -> pd.DataFrame:
+def readable(board: pd.DataFrame) -> pd.DataFrame:
     """Strings, with each interval in one column, and without the columns that say nothing."""
     is_study = "config" not in board
     formats: dict[str, Callable[[Any], str]] = {
@@ -122,12 +133,26 @@ def _readable(board: pd.DataFrame) -> pd.DataFrame:
         shown[centre] = [cell(x, 1 + _digits(*e)) for x, e in zip(board[centre], ends, strict=True)]
         shown[name] = [interval(*pair) * any(map(math.isfinite, pair)) for pair in ends]
         del shown[high]
+    if is_study and "beaten_by" in board:
+        for name in ("tier", "beaten_by"):
+            shown[name] = ["-" if pd.isna(count) else str(count) for count in board[name]]
+        if not tiers_hide_wins(board):
+            del shown["beaten_by"]
+        if board.index.get_level_values("entry").nunique() == 1:
+            del shown["tier"]
     if not is_study:
         del shown["config"]
         for row in board["config"].isna().to_numpy().nonzero()[0]:  # An entry that is not ranked.
             for name in shown.keys() - {"note"}:
                 shown[name][row] = ""
     return pd.DataFrame({titles.get(n, n): c for n, c in shown.items() if any(c)}, board.index)
+
+
+def tiers_hide_wins(board: pd.DataFrame) -> bool:
+    """Whether an entry beats another in its own tier, so that `beaten_by` says more than `tier`."""
+    tiers = board["tier"].astype(float)
+    within = tiers.groupby(level="problem") if board.index.nlevels > 1 else tiers
+    return bool((board["beaten_by"].astype(float) >= within.rank(method="min")).any())
 
 
 def _count(value: float) -> str:

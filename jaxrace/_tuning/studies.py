@@ -1,6 +1,7 @@
 """What `tune` and `compare` return, and `load`, for everything that has a `save`."""
 
 import copy
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,8 +14,8 @@ from jaxrace._result import files, folder, lookup, ranking, schema
 from jaxrace._result.display import Summarised, Summary, remarks
 from jaxrace._result.ranking import interquartile_mean
 from jaxrace._result.result import Result
-from jaxrace._tuning import dataset
-from jaxrace._tuning.verdicts import Verdict, held_out_twin, judge
+from jaxrace._tuning import dataset, tiers
+from jaxrace._tuning.verdicts import Judge, Verdict, held_out_twin
 from jaxrace._tuning.warnings import Finding
 from jaxrace._values import counted, snapshot
 from jaxrace.stats._intervals import FEWEST_SEEDS, median_interval
@@ -134,6 +135,7 @@ def board(
     for finding in found:
         kinds.get(finding.entry, []).append(finding.kind)
     notes = [", ".join(dict.fromkeys(own)) for own in kinds.values()]
+    chosen = {f"{name} (argument)" if name in scores else name: x for name, x in chosen.items()}
     columns = {**scores, "trials": trials, **chosen, "diverged": diverged, "note": notes}
     return pd.DataFrame(columns, pd.Index(list(winners), name="entry"))
 
@@ -184,17 +186,21 @@ class Comparison(Summarised):
     def leaderboard(self, metric: str | None = None) -> pd.DataFrame:
         """The entries, best first: the median over the fresh seeds, and its 95% interval.
 
+        Each entry beats every entry of a later `tier`, so two that `verdict` cannot tell apart
+        always share one. An entry on which no verdict can be given, as it never learned, say, has
+        none. `beaten_by` counts the verdicts that an entry loses.
+
+        The order follows the verdicts and their paired differences, and so not always the medians.
         An entry that diverged on more than a quarter of the seeds comes after those that did not.
         """
         data, metric = self.result.data, self._metric(metric)
-        columns = self._estimates(metric, "")
+        standing = self._standing(metric)
+        columns = self._estimates(metric, "") | standing.columns
         if twin := held_out_twin(data, metric):
             columns |= self._estimates(twin, "test_")
         diverged = (data["diverged_at"].values >= 0).mean(axis=1)
-        order = np.lexsort(
-            (diverged, ranking.sign(data, metric) * columns[metric], diverged > 0.25)
-        )
-        return board(self.tuning.data, columns, diverged, dataset.findings_of(data)).iloc[order]
+        table = board(self.tuning.data, columns, diverged, dataset.findings_of(data))
+        return table.iloc[standing.order]
 
     def verdict(self, a: str, b: str, metric: str | None = None) -> Verdict:
         """Whether `a` or `b` is better. Its `winner` is None for "cannot tell".
@@ -205,7 +211,7 @@ class Comparison(Summarised):
         a, b = lookup.entry_name(data, a), lookup.entry_name(data, b)
         if a == b:
             raise ValueError(f"A verdict needs two different entries, not {a!r} twice.")
-        return judge(data, self.tuning.data, a, b, self._metric(metric))
+        return Judge(data, self.tuning.data, self._metric(metric)).verdict(a, b)
 
     def save(self, path: files.PathLike) -> None:
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
@@ -217,6 +223,16 @@ class Comparison(Summarised):
     def _metric(self, metric: str | None) -> str:
         metric = self.tuning.data.attrs["metric"] if metric is None else metric
         return lookup.ranking_metric(self.result.data, metric)
+
+    def _standing(self, metric: str | None = None) -> tiers.Standing:
+        if (metric := self._metric(metric)) not in self._standings:
+            judge = Judge(self.result.data, self.tuning.data, metric)
+            self._standings[metric] = tiers.of_comparison(judge)
+        return self._standings[metric]
+
+    @functools.cached_property
+    def _standings(self) -> dict[str, tiers.Standing]:
+        return {}
 
     def _estimates(self, metric: str, prefix: str) -> dict[str, np.ndarray]:
         data = self.result.data
@@ -235,9 +251,18 @@ class Comparison(Summarised):
         elif seeds < FEWEST_SEEDS:
             said[0] += f" That is too few for an interval, which takes {FEWEST_SEEDS}."
         if len(table) > 1:
+            said[0] = " ".join([said[0], *self._rules(table)])
             said.append(str(self.verdict(*table.index[:2])))
         title = headline("Comparison", self.tuning.data, self.steps_run)
         return Summary(title, table, [*said, *remarks(self.result.data)], self.warnings)
+
+    def _rules(self, table: pd.DataFrame) -> Iterator[str]:
+        """How to read the tiers and the order of this leaderboard."""
+        yield from tiers.rules(table)
+        metric = table.columns[0]
+        costs = ranking.sign(self.result.data, metric) * table[metric]
+        if not costs[table["diverged"] <= 0.25].is_monotonic_increasing:
+            yield tiers.PAIRED_ORDER
 
 
 class Suite(Summarised, Mapping[str, Comparison]):
@@ -278,6 +303,21 @@ class Suite(Summarised, Mapping[str, Comparison]):
         """Every problem's leaderboard, indexed by problem and entry."""
         return stacked({name: each.leaderboard(metric) for name, each in self.items()})
 
+    def standing(self, metric: str | None = None) -> pd.DataFrame:
+        """The entries over all problems, best first: `mean_rank`, its 95% interval, and `tier`.
+
+        Entries are ranked on each fresh seed of each problem, so every problem weighs the same.
+        The interval covers the seeds, and says nothing of other problems.
+
+        Here one entry beats another if its mean rank is lower by more than chance, corrected for
+        all pairs, and it also wins more of their verdicts than it loses. `tier` and `beaten_by`
+        follow from that as in `Comparison.leaderboard`.
+        """
+        return tiers.of_suite(
+            [each.scores(metric) for each in self.values()],
+            [each._standing(metric) for each in self.values()],
+        )
+
     def scores(self, metric: str | None = None) -> xr.DataArray:
         """Final scores over `(problem, entry, seed)`, for the suite functions of `jaxrace.stats`.
 
@@ -304,7 +344,11 @@ class Suite(Summarised, Mapping[str, Comparison]):
         title = f"Comparisons on {counted(len(self), 'problem')}: {self.steps_run:,} steps in all"
         remark = "Scores are medians over fresh seeds. For verdicts, index by a problem's name."
         said = [f"{name}: {text}" for name in self for text in remarks(self[name].result.data)]
-        return Summary(title, self.leaderboard(), [remark, *said], self.warnings)
+        if len(standing := self.standing()) < 2:
+            return Summary(title, self.leaderboard(), [remark, *said], self.warnings)
+        rules = " ".join([tiers.MEAN_RANK, *tiers.rules(standing)])
+        each = Summary("On each problem", self.leaderboard(), [remark, *said])
+        return Summary(title, standing, [rules], self.warnings, details=each)
 
 
 def load(path: files.PathLike) -> Result | Tuning | Comparison | Suite:

@@ -1,9 +1,11 @@
 """Whether one entry beats another, in one sentence."""
 
+import functools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -49,18 +51,69 @@ class Verdict:
         return self.sentence
 
 
-def judge(report: xr.Dataset, tuning: xr.Dataset, a: str, b: str, metric: str) -> Verdict:
-    """Compare two entries in `report`, the race of the winners of `tuning`."""
-    pair = _Pair(report, a, b, metric)
-    value, low, high = pair.estimate
-    reason = next(_doubts(pair, tuning), None)
-    if reason is not None:
-        clauses = [f"Cannot tell {a} from {b}: {reason}"]
-    else:
-        clauses = [f"{pair.leader} beats {pair.trailer}: {pair.lead}", *_remarks(pair, tuning)]
-    sentence = "; ".join([*clauses, *_basis(report, metric)]) + "."
-    shown = (value, low, high) if pair.sign > 0 else (-value, -high, -low)
-    return Verdict(a, b, metric, None if reason else pair.leader, *shown, sentence)
+class Judge:
+    """Gives verdicts on one metric of `report`, the race of the winners of `tuning`.
+
+    It reads the Datasets once, since a leaderboard asks about every pair of entries.
+    """
+
+    def __init__(self, report: xr.Dataset, tuning: xr.Dataset, metric: str) -> None:
+        self.report, self.tuning, self.metric = report, tuning, metric
+        self.entries = list(lookup.entry_positions(report))
+        self.sign, self.seeds = ranking.sign(report, metric), report.sizes["seed"]
+        self.is_random = not report.attrs["deterministic"]
+        self.costs = self._by_entry(ranking.final_costs(report, metric)[0])
+        self.medians = {entry: median(costs) for entry, costs in self.costs.items()}
+        self.starts = self._by_entry(map(median, starting_costs(report, metric)))
+        self.steps = self._by_entry(budgets(report)[0, :, 0].tolist())
+        self.diverged = self._by_entry((report["diverged_at"].values >= 0).sum(axis=1))
+        self.trials = {entry: len(own) for entry, own in lookup.entry_positions(tuning).items()}
+        self.findings, self.doubts = dataset.findings_of(report), dataset.doubts_of(tuning)
+        tuned_for = tuning.attrs["metric"]
+        self.is_tuned_for = metric in (tuned_for, held_out_twin(report, tuned_for))
+
+    def verdict(self, a: str, b: str) -> Verdict:
+        pair = _Pair(self, a, b)
+        value, low, high = pair.estimate
+        reason = next(_doubts(pair), None)
+        if reason is not None:
+            clauses = [f"Cannot tell {a} from {b}: {reason}"]
+        else:
+            clauses = [f"{pair.leader} beats {pair.trailer}: {pair.lead}", *_remarks(pair)]
+        sentence = "; ".join([*clauses, *self.basis]) + "."
+        shown = (value, low, high) if self.sign > 0 else (-value, -high, -low)
+        return Verdict(a, b, self.metric, None if reason else pair.leader, *shown, sentence)
+
+    @functools.cached_property
+    def basis(self) -> list[str]:
+        return list(_basis(self.report, self.metric))
+
+    @functools.cached_property
+    def on_test_set(self) -> "Judge | None":
+        twin = held_out_twin(self.report, self.metric)
+        return None if twin is None else Judge(self.report, self.tuning, twin)
+
+    @functools.cached_property
+    def movements(self) -> dict[str, float]:
+        """How much each entry's score varies over seeds, or still changes at the end."""
+        return self._by_entry(map(self._movement, self.entries))
+
+    def _movement(self, entry: str) -> float:
+        steps, values = self.report["step"].values, self.report.variables[self.metric]
+        if "step" not in values.dims:
+            return distance(self.medians[entry], 0.0)  # a count, whose zero is real
+        late = np.flatnonzero(steps <= _LATE * self.steps[entry])[-1] or 1
+        curves = values.values[self.entries.index(entry), :, late:]
+        changes = list(map(distance, curves.min(axis=1), curves.max(axis=1)))
+        return max(spread(self.costs[entry]), median(np.array(changes)))
+
+    def _by_entry(self, values: Iterable[Any]) -> dict[str, Any]:
+        return dict(zip(self.entries, values, strict=True))
+
+
+def confidence_among(entries: int) -> float:
+    """That of each pair's interval, for all of them to hold together 95% of the time."""
+    return 1 - _ERROR_RATE / math.comb(entries, 2)
 
 
 def held_out_twin(report: xr.Dataset, metric: str) -> str | None:
@@ -73,40 +126,26 @@ def held_out_twin(report: xr.Dataset, metric: str) -> str | None:
 class _Pair:
     """Two entries' costs on the same seeds. The leader is ahead, if only by chance."""
 
-    def __init__(self, report: xr.Dataset, a: str, b: str, metric: str) -> None:
-        self.report, self.a, self.b, self.metric = report, a, b, metric
-        rows = [lookup.entry_positions(report)[entry][0] for entry in (a, b)]
-        self.rows = dict(zip((a, b), rows, strict=True))
-        self.costs = dict(zip((a, b), ranking.final_costs(report, metric)[0, rows], strict=True))
-        self.steps = dict(zip((a, b), budgets(report)[0, rows, 0].tolist(), strict=True))
-        self.start = median(starting_costs(report, metric)[rows[0]])
-        self.sign, self.seeds = ranking.sign(report, metric), report.sizes["seed"]
-        self.is_random = not report.attrs["deterministic"]
-        self.pairs = math.comb(report.sizes["config"], 2)
-        self.confidence = 1 - _ERROR_RATE / self.pairs
+    def __init__(self, judge: Judge, a: str, b: str) -> None:
+        self.judge, self.a, self.b = judge, a, b
+        self.metric, self.seeds, self.is_random = judge.metric, judge.seeds, judge.is_random
+        self.costs = {entry: judge.costs[entry] for entry in (a, b)}
+        self.confidence = confidence_among(len(judge.entries))
         self.estimate = paired_difference(self.costs[a], self.costs[b], self.confidence)
         if not self.is_random:
             self.estimate = Estimate(self.estimate.value, math.nan, math.nan)
         self.leader, self.trailer = (a, b) if self.estimate.value <= 0 else (b, a)
         self.gap = abs(self.estimate.value)
         self.least_gap = min(map(abs, self.estimate[1:])) if self.is_random else self.gap
-        self.findings = [f for f in dataset.findings_of(report) if f.entry in (a, b)]
+        self.findings = [f for f in judge.findings if f.entry in (a, b)]
 
     @property
     def is_negligible(self) -> bool:
-        cost = median(self.costs[self.leader])
-        error = rounding(self.report.attrs, self.metric, cost, self.start)
-        return self.gap <= max(error, _NEGLIGIBLE * min(map(self._movement, self.costs)))
-
-    def _movement(self, entry: str) -> float:
-        """How much an entry's score varies over seeds, or still changes at the end."""
-        costs, steps = self.costs[entry], self.report["step"].values
-        if "step" not in self.report[self.metric].dims:
-            return distance(median(costs), 0.0)  # a count, whose zero is real
-        late = np.flatnonzero(steps <= _LATE * self.steps[entry])[-1] or 1
-        curves = self.sign * self.report[self.metric].values[self.rows[entry], :, late:]
-        changes = list(map(distance, curves.min(axis=1), curves.max(axis=1)))
-        return max(spread(costs), median(np.array(changes)))
+        judge = self.judge
+        cost, start = judge.medians[self.leader], judge.starts[self.leader]
+        error = rounding(judge.report.attrs, self.metric, cost, start)
+        movement = min(judge.movements[self.a], judge.movements[self.b])
+        return self.gap <= max(error, _NEGLIGIBLE * movement)
 
     @property
     def is_chance(self) -> bool:
@@ -118,42 +157,42 @@ class _Pair:
         if math.isinf(self.gap):
             failed = int(np.isposinf(self.costs[self.trailer]).sum())
             perfect = int(np.isneginf(self.costs[self.leader]).sum())
-            diverged = (self.report["diverged_at"].values[self.rows[self.trailer]] >= 0).sum()
             if perfect > failed:
                 how = f"{self.leader}'s {self.metric} is perfect"
             elif self.metric in TO_TARGET:
                 how = f"{self.trailer} never reached the target"
-            elif diverged < failed:
+            elif self.judge.diverged[self.trailer] < failed:
                 how = f"{self.trailer}'s {self.metric} is the worst possible"
             else:
                 how = f"{self.trailer} diverged"
             return how + f" on {max(perfect, failed)} of {self.seeds} seeds" * self.is_random
-        way = "lower" if self.sign > 0 else "higher"
+        way = "lower" if self.judge.sign > 0 else "higher"
         lead = f"{self.leader}'s {self.metric} is {way} by {cell(self.gap, 3)}"
         if not self.is_random:
             return f"{lead} (nothing is random, so there is no interval)"
         ends = self.estimate[1:]
         low, high = sorted(0.0 - end if self.leader == self.a else end for end in ends)
-        corrected = f", corrected for {self.pairs} pairs" * (self.pairs > 1)
+        pairs = math.comb(len(self.judge.entries), 2)
+        corrected = f", corrected for {pairs} pairs" * (pairs > 1)
         span = interval(low, high)
         return f"{lead} (95% interval {span} over {self.seeds} paired seeds{corrected})"
 
     def on_test_set(self) -> "_Pair | None":
-        twin = held_out_twin(self.report, self.metric)
-        return None if twin is None else _Pair(self.report, self.a, self.b, twin)
+        judge = self.judge.on_test_set
+        return None if judge is None else _Pair(judge, self.a, self.b)
 
 
-def _doubts(pair: _Pair, tuning: xr.Dataset) -> Iterator[str]:
+def _doubts(pair: _Pair) -> Iterator[str]:
     """The reasons not to name a winner, the weightiest first."""
     yield from (finding.veto for finding in pair.findings if finding.veto)
-    needed = seeds_needed(pair.confidence)
+    judge, needed = pair.judge, seeds_needed(pair.confidence)
     if pair.is_random and pair.seeds < needed:
-        among = f"among {pair.report.sizes['config']} entries"
+        among = f"among {len(judge.entries)} entries"
         yield (
             f"{counted(pair.seeds, 'seed')} {'is' if pair.seeds == 1 else 'are'} too few for any "
             f"verdict {among}, which takes report_seeds={needed} or more"
         )
-    typical = set(map(median, pair.costs.values()))
+    typical = {judge.medians[entry] for entry in pair.costs}
     if typical == {math.inf}:
         yield f"neither typically has a finite {pair.metric}"
     if typical == {-math.inf}:
@@ -167,25 +206,22 @@ def _doubts(pair: _Pair, tuning: xr.Dataset) -> Iterator[str]:
     for finding in pair.findings:
         if finding.entry == pair.leader and finding.kind == UNSTABLE:
             yield f"{pair.lead}, but {finding.text.removesuffix('.')}"
-    tuned_for = tuning.attrs["metric"]
-    is_comparable = pair.metric in (tuned_for, held_out_twin(pair.report, tuned_for))
-    if is_comparable and dataset.doubts_of(tuning)[pair.trailer] >= pair.least_gap:
+    if judge.is_tuned_for and judge.doubts[pair.trailer] >= pair.least_gap:
         yield f"{pair.lead}, but more tuning of {pair.trailer} could close that gap"
     test = pair.on_test_set()
     if test and test.leader != pair.leader and not (test.is_chance or test.is_negligible):
         yield f"{pair.lead}, but on the test set {pair.trailer} is the better"
 
 
-def _remarks(pair: _Pair, tuning: xr.Dataset) -> Iterator[str]:
+def _remarks(pair: _Pair) -> Iterator[str]:
     """What qualifies a win."""
     if test := pair.on_test_set():
         agrees = not (test.is_chance or test.is_negligible)
         yield "the test set agrees" if agrees else "the test set cannot tell them apart"
-    trials = lookup.entry_positions(tuning)
-    won, lost = len(trials[pair.leader]), len(trials[pair.trailer])
-    if won > lost:
+    trials, steps = pair.judge.trials, pair.judge.steps
+    if (won := trials[pair.leader]) > (lost := trials[pair.trailer]):
         yield f"but it had {won:,} trials to {pair.trailer}'s {lost:,}"
-    if (won := pair.steps[pair.leader]) > (lost := pair.steps[pair.trailer]):
+    if (won := steps[pair.leader]) > (lost := steps[pair.trailer]):
         yield f"it had {won:,} steps to {pair.trailer}'s {lost:,}"
     if pair.metric != "evaluations_to_target" and any(
         finding.entry == pair.leader and finding.kind == UNEQUAL_WORK for finding in pair.findings

@@ -99,6 +99,24 @@ def probability_of_improvement(
     return Estimate(*_bootstrap(chance, pair, scores, confidence, seed).tolist())
 
 
+def seed_ranks(costs: np.ndarray) -> np.ndarray:
+    """The rank of each (entry, problem, seed) cost among the entries. Ties share their mean."""
+    from scipy.stats import rankdata
+
+    return rankdata(costs, axis=0)
+
+
+def mean_rank(scores: ArrayLike, *, confidence: float = 0.95, seed: int = 0) -> pd.DataFrame:
+    """Each entry's rank on one seed of one problem, averaged over both. Rows are best first.
+
+    Scores need not be positive, nor on one scale.
+    """
+    entries, costs = _costs(scores)
+    ranks = seed_ranks(costs)
+    estimates = _bootstrap(lambda own: own.mean(axis=(-2, -1)), ranks, scores, confidence, seed)
+    return _table("mean_rank", entries, estimates, True)
+
+
 def _bootstrap(
     statistic: Callable[[np.ndarray], np.ndarray],
     costs: np.ndarray,
