@@ -242,6 +242,11 @@ class Group:
         return [getattr(x, role).graph for x in (self.traced, self.problems.shared) if x]
 
 
+def as_many_checked(leaves: Sequence[T], count: int) -> list[T]:
+    """An entry that scores another point than its parameters checks both. Others check twice."""
+    return [*leaves] * (count // max(len(leaves), 1))
+
+
 def merge(groups: Sequence[Group]) -> list[Group]:
     """Join groups that differ only in float constants, which become traced hypers.
 

@@ -4,6 +4,7 @@ They follow from the key alone, so they are made once for each seed, a slice of 
 left of the step is plain arithmetic, which lanes can hold.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -13,6 +14,7 @@ from jaxrace._compiler.graph import Builder, Graph
 _MOST_NUMBERS = 4096  # a step; more would cost as much to store as to draw again
 
 
+@functools.lru_cache(maxsize=256)
 def without_draws(step: Graph) -> tuple[Graph, Graph | None]:
     """The step, taking `drawn` as well, and a graph from `key` to that; or the step as it was."""
     keys = step.inputs["key"]

@@ -126,13 +126,12 @@ class _Writer:
             raise Inexpressible from None
 
     def evaluate(self, graph: Graph, **groups: Sequence[Cells]) -> dict[str, list[Cells]]:
+        _check_rules(graph)
         values = {name: self.constant(array) for name, array in graph.literals.items()}
         for group, names in graph.inputs.items():
             values.update(zip(names, groups[group], strict=True))
         for op in graph.ops:
-            rule = lane_rules.RULES.get(op.primitive.name)
-            if rule is None or op.has_effects:
-                raise Inexpressible(f"it uses {op.primitive.name}, which lanes lack")
+            rule = lane_rules.RULES[op.primitive.name]
             kinds = [_check(graph.types[name]) for name in op.outputs]
             try:
                 results = rule(self, op, kinds, *(values[name] for name in op.inputs))
@@ -213,6 +212,13 @@ class _Writer:
         if key not in self._written:
             self._written[key] = self.builder.literal(value, value.dtype)
         return self._written[key]
+
+
+def _check_rules(graph: Graph) -> None:
+    """Before any operation is written, which for large arrays takes a while."""
+    for op in graph.ops:
+        if op.primitive.name not in lane_rules.RULES or op.has_effects:
+            raise Inexpressible(f"it uses {op.primitive.name}, which lanes lack")
 
 
 def _check(kind: Type) -> Type:

@@ -29,6 +29,8 @@ from jaxrace._compiler.tile import Tile, to_arrays
 STEEP_LOSS = 1e9
 _STEPS_A_LOOK = 32  # Lanes ask so often whether all have stopped, which costs about a step.
 
+DrawnAt = Callable[[Array], Draws]  # a tile's draws for a step
+
 
 def draw(spec: tuple[_random.Needs, int], seeds: Array, first: Array) -> Draws:
     """What some seeds draw in a number of steps."""
@@ -137,8 +139,12 @@ def in_tiles(
 
     def one(own: tuple[list[Rows], Any, Status, Array]) -> tuple[Any, Status, Records]:
         tile, start = Tile(program, constants, own[0]), RunState(own[1], time.first, own[2])
-        through_time = _scored_by_steps if program.is_scored_by_steps else _through_time
-        end, records = through_time(program, tile, start, own[3], seeds, drawn, time)
+        drawn_at = functools.partial(_drawn_at, program, drawn, time.first, own[3])
+        if program.is_scored_by_steps:
+            end, records = _scored_by_steps(program, tile, start, drawn_at, time)
+        else:
+            keys = [lax.dynamic_slice_in_dim(x, own[3], program.tile.seeds) for x in seeds]
+            end, records = _through_time(program, tile, start, drawn_at, time, keys)
         return end.state, end.status, records
 
     cut_parts, join_parts = jax.vmap(cut, out_axes=1), jax.vmap(join, 1)
@@ -162,19 +168,11 @@ def in_tiles(
 
 
 def _through_time(
-    program: Program,
-    tile: Tile,
-    run: RunState,
-    first_seed: Array,
-    seeds: Any,
-    drawn: Draws,
-    time: Slice,
+    program: Program, tile: Tile, run: RunState, drawn_at: DrawnAt, time: Slice, seeds: list[Array]
 ) -> tuple[RunState, Records]:
     """One scan over segments of time, each of which ends in a record."""
-    width, rules = program.tile.seeds, program.rules
+    rules = program.rules
     blank = jax.tree.map(jnp.zeros_like, program._replace(block=program.tile).records_like())
-    seeds = [lax.dynamic_slice_in_dim(x, first_seed, width) for x in seeds]
-    drawn_at = functools.partial(_drawn_at, program, drawn, time.first, first_seed)
 
     def step(stop: Array, index: Array, ahead: tuple[RunState, Draws]) -> tuple[RunState, Draws]:
         # Draws are fetched a step ahead, which keeps their large buffer out of the arithmetic.
@@ -225,19 +223,12 @@ def _through_time(
 
 
 def _scored_by_steps(
-    program: Program,
-    tile: Tile,
-    run: RunState,
-    first_seed: Array,
-    seeds: Any,
-    drawn: Draws,
-    time: Slice,
+    program: Program, tile: Tile, run: RunState, drawn_at: DrawnAt, time: Slice
 ) -> tuple[RunState, Records]:
     """The same scan, where a record's score is the loss that the next step meets anyway.
 
     So the function is neither run nor compiled a second time. One last step is taken for its loss.
     """
-    drawn_at = functools.partial(_drawn_at, program, drawn, time.first, first_seed)
     (like,), end = program._replace(block=program.tile).records_like().scores, time.stops[-1]
 
     def segment(run: RunState, at: tuple[Array, Array]) -> tuple[RunState, Records]:

@@ -14,6 +14,7 @@ from jaxrace import _algorithm
 from jaxrace._algorithm import Algorithm, Array, Info, Inputs, RunState, Status
 from jaxrace._compiler import lanes, runs_last
 from jaxrace._compiler.graph import Graph
+from jaxrace._compiler.groups import as_many_checked
 from jaxrace._compiler.hazards import hazards
 from jaxrace._compiler.program import Constants, Draws, Program, Records, Rows
 from jaxrace._compiler.runs_last import Wide
@@ -180,10 +181,9 @@ class Tile:
             return dict(zip(dict(self._program.rules.scores), to_arrays(scores), strict=True))
 
         def checked(states: list[Any]) -> list[Any]:
-            # A part that scores another point than its parameters has both, and so twice as many.
             own = read("checked", states)
             most = max(map(len, own))
-            found = stack([leaves * (most // max(len(leaves), 1)) for leaves in own])
+            found = stack([as_many_checked(leaves, most) for leaves in own])
             return found if self._program.in_lanes else to_arrays(found)
 
         def hold(is_held: Array, old: list[Any], new: list[Any]) -> list[Any]:

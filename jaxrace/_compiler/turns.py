@@ -10,11 +10,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
 from jaxrace._compiler.graph import Builder, Graph, Type
-from jaxrace._compiler.groups import Group, Roles
+from jaxrace._compiler.groups import Group, Roles, as_many_checked
 from jaxrace._compiler.trace import Traced
 
 # For a group of a graph's values: the types that all entries share, and where one's own lie.
@@ -150,8 +151,8 @@ def _seated(graph: Graph, rooms: Mapping[str, Room], checked: int) -> Graph:
             lambda: [lax.full(kind.shape, 0, kind.dtype) for kind in rooms["state"][0]], []
         )
         outputs["state"] = among(spare, "state", outputs["state"])
-    if own := outputs.get("checked"):  # One that scores another point has both.
-        outputs["checked"] = own * (checked // len(own))
+    if "checked" in outputs:
+        outputs["checked"] = tuple(as_many_checked(outputs["checked"], checked))
     return builder.finish(inputs, outputs)
 
 
@@ -173,16 +174,18 @@ def _switch(branches: tuple[Graph, ...]) -> Graph:
 
     passed = [x[0] if len(set(x)) == 1 else None for x in zip(*map(sources, branches), strict=True)]
 
+    names, structure = jax.tree.flatten(inputs)
+
     def chosen(*leaves: Any) -> list[Any]:
-        given = {group: [leaves[name] for name in own] for group, own in inputs.items()}
+        given = jax.tree.unflatten(structure, leaves)
 
         def branch(graph: Graph) -> list[Any]:
             results = (x for own in graph(**given).values() for x in own)
             return [x for x, source in zip(results, passed, strict=True) if source is None]
 
-        return lax.switch(leaves[0], [functools.partial(branch, graph) for graph in branches])
+        return lax.switch(given["constants"][0], [functools.partial(branch, x) for x in branches])
 
-    made = iter(builder.add_traced(chosen, range(len(builder.types))))
+    made = iter(builder.add_traced(chosen, names))
     results = (next(made) if source is None else source for source in passed)
     outputs = {group: [next(results) for _ in own] for group, own in branches[0].outputs.items()}
     return builder.finish(inputs, outputs)

@@ -10,7 +10,15 @@ from jaxrace._compiler.program import Layout, Shape
 from jaxrace._compiler.runs_last_rules import VECTOR
 from jaxrace._runtime import cpu_speed
 from jaxrace._runtime.cpu_speed import CACHE_BYTES
-from jaxrace._runtime.plan import Estimate, Members, Planner, pieces, rows_of, steering
+from jaxrace._runtime.plan import (
+    Estimate,
+    Members,
+    Planner,
+    pieces,
+    rows_of,
+    steering,
+    step_seconds,
+)
 from jaxrace._runtime.timeline import even
 
 CALLS_NOTHING = Hazard.NONE, Hazard.LOOP
@@ -34,8 +42,7 @@ class Option(NamedTuple):
 
     def step_seconds(self, each: Estimate) -> float:
         """For one tile."""
-        own = self.given_to(each)
-        return own.run_seconds * self.tile.runs + own.tile_seconds
+        return step_seconds([self.given_to(each)], self.tile, self.tile.runs)
 
 
 # For batches of an adaptive search, with little padding for finalists. Beside each is the share of

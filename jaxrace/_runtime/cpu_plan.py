@@ -32,6 +32,7 @@ _SHARE_FOR_DRAWS = 0.02
 _STUDY_ROWS = 4  # in a block: half of an adaptive search's batch
 _DOUBT = 3  # A step may take so many times its price, which padding would multiply.
 _BRIEF_SECONDS = 0.002  # Ten times that, unoptimised, is still less than optimising takes.
+_BRIEF_STEPS = 10_000  # A tiny step slows far more than that, by its loop alone.
 _LIGHT_CALLS = 64
 _MOST_BLOCKS = 16  # in a job, so that its progress can be stored every few seconds
 _BUFFER_BYTES = 8 << 20  # for the draws, and for the records, of one call
@@ -188,11 +189,11 @@ class CpuPlanner(Planner):
     def _style(self, members: Members, block: Shape, is_light: bool) -> Style:
         if members[0].path == "runs last":
             return "runs last"
-        if members[0].path == "lanes":
-            is_brief = is_light and block.runs == 1 and self.request.steps <= 10_000
-            return "hasty" if is_brief else "one core"
-        if is_light and block.runs == 1 and sum(map(self.race_seconds, members)) < _BRIEF_SECONDS:
+        is_brief = sum(map(self.race_seconds, members)) < _BRIEF_SECONDS
+        if is_light and block.runs == 1 and is_brief and self.request.steps <= _BRIEF_STEPS:
             return "hasty"
+        if members[0].path == "lanes":
+            return "one core"
         calls = pieces(rows_of(members), block.rows) * pieces(self.request.seeds, block.seeds)
         is_large = members[0].run_seconds > 5e-5
         if is_large and calls < self.machine.workers:
