@@ -234,6 +234,16 @@ class Result(Summarised):
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
         files.save(path, files.with_costs(self.data, self._costs), self._landscapes_to_keep())
 
+    def report(self, path: files.PathLike) -> None:
+        """Write one HTML file that needs no network and no Python.
+
+        It has the tables, the pictures that apply, and the settings and versions. Paths in two
+        dimensions get an animation. If writing fails, an older file stays whole.
+        """
+        from jaxrace._report import contents
+
+        contents.of_race(self, path)
+
     def __getstate__(self) -> dict[str, Any]:
         """A pickle or a deep copy holds what a file would: no user's code, and no device memory."""
         landscapes = self._landscapes_to_keep()
@@ -248,10 +258,10 @@ class Result(Summarised):
         """An entry's sweep. In a loaded result, its factory and other code are placeholders."""
         return self._entries[entry] if self._entries else schema.stored_sweep(self.data, entry)
 
-    def _summary(self) -> Summary:
+    def _summary(self, problems: int = _PROBLEMS_IN_REPR) -> Summary:
         data, said = self.data, remarks(self.data)
-        if (hidden := data.sizes.get("problem", 1) - _PROBLEMS_IN_REPR) > 0:
-            data = data.isel(problem=slice(_PROBLEMS_IN_REPR))
+        if (hidden := data.sizes.get("problem", 1) - problems) > 0:
+            data = data.isel(problem=slice(problems))
             said.insert(0, f"... and {counted(hidden, 'more problem')}: see leaderboard()")
         ranked: xr.Dataset | None = data
         if "unfinished" in self.data:

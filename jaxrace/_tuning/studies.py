@@ -97,6 +97,12 @@ class Tuning(Summarised):
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
         files.save_study(path, "tuning", [self.data])
 
+    def report(self, path: files.PathLike) -> None:
+        """Write one HTML file that needs no network and no Python. See `Result.report`."""
+        from jaxrace._report import contents
+
+        contents.of_tuning(self, path)
+
     def _winning_costs(self) -> np.ndarray:
         costs = ranking.final_costs(self.data, self.data.attrs["metric"])[0]
         return interquartile_mean(costs[list(dataset.winners_of(self.data).values())])
@@ -216,6 +222,12 @@ class Comparison(Summarised):
     def save(self, path: files.PathLike) -> None:
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
         files.save_study(path, "comparison", self._parts())
+
+    def report(self, path: files.PathLike) -> None:
+        """Write one HTML file that needs no network and no Python. See `Result.report`."""
+        from jaxrace._report import contents
+
+        contents.of_comparison(self, path)
 
     def _parts(self) -> list[xr.Dataset]:
         return [self.tuning.data, files.with_costs(self.result.data, self.result._costs)]
@@ -339,6 +351,12 @@ class Suite(Summarised, Mapping[str, Comparison]):
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
         parts = [data for each in self.values() for data in each._parts()]
         files.save_study(path, "suite", parts, list(self))
+
+    def report(self, path: files.PathLike) -> None:
+        """Write one HTML file that needs no network and no Python. See `Result.report`."""
+        from jaxrace._report import contents
+
+        contents.of_suite(self, path)
 
     def _summary(self) -> Summary:
         title = f"Comparisons on {counted(len(self), 'problem')}: {self.steps_run:,} steps in all"

@@ -1,0 +1,1 @@
+"""What leaves Python: the HTML report, and tables for papers."""
