@@ -75,6 +75,19 @@ def ratings():
     return Problem.from_data(loss, init, data, batch_size=80, split=SPLIT)
 
 
+def bag_of_words():
+    def loss(params, batch):
+        logits = forward(params[1], params[0][batch[0]].mean(axis=1))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+    def init(key):
+        return jax.random.normal(key, (900, 10)) / 10, layers(10, 4)(key)
+
+    words = RNG(0).integers(900, size=(3000, 7))
+    data = words, words.max(axis=1) % 4
+    return Problem.from_data(loss, init, data, batch_size=36, split=SPLIT)
+
+
 def autoencoder():
     def loss(params, x):
         return jnp.mean((forward(params, x, jax.nn.gelu) - x) ** 2)
@@ -120,13 +133,14 @@ FITTED = {
     "Network 784-128-10": (lambda: classifier((784, 128, 10), 64, jax.nn.relu), 5, 2, 100, "1.4×"),
     "Poisson regression, 45 features": (poisson_regression, 35, 7, 2000, "3×"),
     "Embeddings, 1,200 × 5": (lambda: embeddings(1200, 5, 100), 9, 3, 500, "3×"),
+    "Ratings, 150 and 400 × 12": (ratings, 13, 3, 500, "3×"),
 }
 UNSEEN = {
     "Softmax regression 28-6": (lambda: classifier((28, 6), 40), 25, 5, 1500, "3×"),
     "Autoencoder 12-10-3-10-12": (autoencoder, 21, 5, 500, "3×"),
     "Physics-informed 2-14-14-1": (lambda: physics((2, 14, 14, 1), 30), 14, 3, 200, "3×"),
     "Recurrent network, 12 units": (recurrent, 11, 5, 300, "3×"),
-    "Ratings, 150 and 400 × 12": (ratings, 13, 3, 500, "3×"),
+    "Bag of words, 900 × 10": (bag_of_words, 11, 3, 500, "3×"),
     "Network 300-200-50-7": (
         lambda: classifier((300, 200, 50, 7), 40, jax.nn.silu),
         6,

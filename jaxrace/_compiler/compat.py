@@ -14,9 +14,9 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 # How a CPU program is compiled: unoptimised, if it will hardly run; for one core, if the others
-# have jobs of their own; or with large operations shared among all cores. The last two are for
-# one core too: with no loop made into one function, and with every barrier kept.
-Style = Literal["hasty", "one core", "all cores", "apart", "runs last"]
+# have jobs of their own; or with large operations shared among all cores. The last is for one core
+# too, with every barrier kept.
+Style = Literal["hasty", "one core", "all cores", "runs last"]
 
 _TUNED = {
     "xla_cpu_prefer_vector_width": 512,
@@ -38,7 +38,6 @@ OPTIONS: dict[str, dict[str, Any]] = {  # by style, or by accelerator
     "hasty": {"xla_backend_optimization_level": 0, **_NO_THREADS},
     "all cores": _TUNED,
     "one core": _on_one_core(),
-    "apart": _on_one_core(_JOINING),
     "runs last": _on_one_core(*_AGAINST_BARRIERS),
     # Otherwise XLA chooses kernels by timing them, and adds in the order that threads arrive.
     "gpu": {"xla_gpu_deterministic_ops": True},

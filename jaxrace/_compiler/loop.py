@@ -12,6 +12,7 @@ from jax import lax
 from jaxrace import _random
 from jaxrace._algorithm import NEVER, Array, RunState, Status, first_status, or_worst
 from jaxrace._compiler import compat
+from jaxrace._compiler.flat import flattened, restored
 from jaxrace._compiler.program import (
     Advanced,
     Constants,
@@ -174,11 +175,15 @@ def _through_time(
     rules = program.rules
     blank = jax.tree.map(jnp.zeros_like, program._replace(block=program.tile).records_like())
 
+    def carried(run: RunState) -> RunState:
+        is_flat = program.layout == "vmap" and not program.on_accelerator
+        # The loop counts the steps already.
+        return RunState(flattened(run.state, 2) if is_flat else run.state, None, run.status)
+
     def step(stop: Array, index: Array, ahead: tuple[RunState, Draws]) -> tuple[RunState, Draws]:
         # Draws are fetched a step ahead, which keeps their large buffer out of the arithmetic.
         # XLA would otherwise take that for heavy work, and break up the loop to share it out.
-        moved = tile.advance(ahead[0]._replace(step=index), ahead[1])[0]
-        moved = moved._replace(step=None)  # The loop counts already.
+        moved = carried(tile.advance(restored(ahead[0])._replace(step=index), ahead[1])[0])
         if program.stride and program.stride.is_masked:
             moved = jax.tree.map(functools.partial(jnp.where, index < stop), moved, ahead[0])
         return moved, drawn_at(index + 1)
@@ -196,8 +201,8 @@ def _through_time(
         (stop, recorded), now, is_going = end, run.step, rules.going(run.status).any()
         # Only the step that leads to a record point is watched, so it is taken apart.
         last = stop - (recorded & (stop > now)) if program.watched else stop
-        first, turn = (run._replace(step=None), drawn_at(now)), functools.partial(step, last)
-        run, _ = _loop(program, now, jnp.where(is_going, last, now), turn, first)
+        first, turn = (carried(run), drawn_at(now)), functools.partial(step, last)
+        run = restored(_loop(program, now, jnp.where(is_going, last, now), turn, first)[0])
         watched: list[Array] = []
         if program.watched:
             is_due = (last < stop) & rules.going(run.status).any()

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxrace._compiler.flat import flattened, restored
 from jaxrace._compiler.graph import Builder, Graph, Type
 from jaxrace._compiler.groups import Group, Roles, as_many_checked
 from jaxrace._compiler.trace import Traced
@@ -176,14 +177,14 @@ def _switch(branches: tuple[Graph, ...]) -> Graph:
 
     names, structure = jax.tree.flatten(inputs)
 
+    def branch(graph: Graph, given: Any) -> Any:
+        results = (x for own in graph(**restored(given)).values() for x in own)
+        return flattened([x for x, source in zip(results, passed, strict=True) if source is None])
+
     def chosen(*leaves: Any) -> list[Any]:
         given = jax.tree.unflatten(structure, leaves)
-
-        def branch(graph: Graph) -> list[Any]:
-            results = (x for own in graph(**given).values() for x in own)
-            return [x for x, source in zip(results, passed, strict=True) if source is None]
-
-        return lax.switch(given["constants"][0], [functools.partial(branch, x) for x in branches])
+        each = [functools.partial(branch, graph) for graph in branches]
+        return restored(lax.switch(given["constants"][0], each, flattened(given)))
 
     made = iter(builder.add_traced(chosen, names))
     results = (next(made) if source is None else source for source in passed)

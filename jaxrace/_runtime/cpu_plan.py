@@ -1,6 +1,5 @@
 """Plans for a CPU: tiles that fit its caches and vectors, and a job for each core."""
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import cast
 
@@ -196,9 +195,7 @@ class CpuPlanner(Planner):
             return "one core"
         calls = pieces(rows_of(members), block.rows) * pieces(self.request.seeds, block.seeds)
         is_large = members[0].run_seconds > 5e-5
-        if is_large and calls < self.machine.workers:
-            return "all cores"
-        return "apart" if any(_has_ragged_table(each.group) for each in members) else "one core"
+        return "all cores" if is_large and calls < self.machine.workers else "one core"
 
     def _program(
         self, family: Members, members: Members, tile: Shape, block: Shape, is_light: bool
@@ -221,13 +218,6 @@ def _has_only_its_loss(group: Group) -> bool:
     is_plain = not (group.aimed or group.watching or rules.counts_evaluations)
     is_harmless = group.hazards in cpu_layout.CALLS_NOTHING
     return rules.scored_every_step and len(rules.scores) == 1 and is_plain and is_harmless
-
-
-def _has_ragged_table(group: Group) -> bool:
-    """As one function, XLA goes through many short rows of an odd length a number at a time."""
-    step = group.graphs.step
-    shapes = (step.types[name].shape for name in step.inputs["state"])
-    return any(x[1:] and x[-1] < VECTOR and x[-1] % 8 and math.prod(x) >= 1024 for x in shapes)
 
 
 def _with_common_seeds(tiles: Tiles) -> Tiles:

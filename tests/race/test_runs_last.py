@@ -162,6 +162,24 @@ def test_entries_that_take_turns_in_one_program_each_run_as_alone(path, tile):
         np.testing.assert_allclose(trunk.data["val_loss"][config, 2, -1], expected, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("path", "tile"), [("runs last", Shape(2, 1)), ("vmap", Shape(2, 1))])
+def test_a_table_of_short_rows_is_held_flat_and_keeps_its_order(path, tile):
+    start, rows = np.float32(np.arange(60 * 5).reshape(60, 5) / 300), np.array([3, 59, 3, 17])
+
+    def f(table):
+        return jnp.sum((table[rows] @ table[::7].T - 1) ** 2)
+
+    factories = {"Adam": optax.adam, "AdaGrad": optax.adagrad}
+    entries = {name: sweep(x, learning_rate=[0.01, 0.1]) for name, x in factories.items()}
+    with tiled(path=path, tile=tile):
+        result = race(Problem.from_function(f, start), entries, steps=6, target=0.0, keep="final")
+    assert result.data.attrs["path"] == path
+    for config, factory in zip((1, 3), factories.values(), strict=True):
+        expected = plain_loop(f, jnp.asarray(start), factory(0.1), 6)[1]
+        found = result.data["final_params"][config, 0].values.reshape(60, 5)
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
+
+
 def test_a_race_goes_on_in_turns_from_one_that_did_not_take_turns():
     problem, settings = network(), {"seeds": 3, "record": 2, "keep": "state"}
     with plain_path():
