@@ -14,8 +14,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
+import optax
 from PIL import Image
 
 import jaxrace
@@ -28,6 +31,33 @@ def starts(side: int) -> jaxrace.Sweep:
     ticks = grid(-6, 6, side)
     points = np.stack(np.meshgrid(ticks, ticks), axis=-1).reshape(-1, 2)
     return sweep(problems.himmelblau, start=axis(points))
+
+
+def game() -> jaxrace.Result:
+    """The two-player game of docs/own-step.md."""
+
+    def field(point: jax.Array) -> jax.Array:
+        return jnp.array([point[1], -point[0]])
+
+    def play(entry: Any, state: Any, key: jax.Array) -> Any:
+        point, inner = state
+        ahead = point - entry["look_ahead"] * field(point)
+        updates, inner = entry["optimizer"].update(field(ahead), inner, point)
+        return point + updates, inner
+
+    problem = jaxrace.Problem.from_step(
+        lambda entry, key: (jnp.ones(2), entry["optimizer"].init(jnp.ones(2))),
+        play,
+        lambda state, key: jnp.linalg.norm(state[0]),
+        params=lambda state: state[0],
+        name="x * y",
+    )
+    entries = {
+        "descent-ascent": {"optimizer": optax.sgd(0.15), "look_ahead": 0.0},
+        "optimistic": {"optimizer": optax.optimistic_gradient_descent(0.15), "look_ahead": 0.0},
+        "extragradient": {"optimizer": optax.sgd(0.15), "look_ahead": 0.3},
+    }
+    return race(problem, entries, steps=80)
 
 
 def keep(name: str, axes: Any) -> None:
@@ -53,6 +83,8 @@ def draw_images() -> None:
     heavy = sweep(jaxrace.momentum, learning_rate=grid(0.002, 0.24, 120), decay=grid(0, 0.99, 100))
     stability = race(problems.bowl(), heavy, steps=400, record=1, target=1e-6)
     keep("heatmap", stability.plot.heatmap(metric="steps_to_target"))
+
+    keep("game", game().plot.paths(panels=True))
 
     rivals = {
         "SGD": jaxrace.sgd(0.017),

@@ -42,8 +42,9 @@ def explore(
 
     Every swept argument gets a slider over its grid or its distribution, and a constant
     `learning_rate` one that reaches a hundred times either way. A function also gets one for its
-    noise and, in two dimensions, two for its start. Moving them compiles nothing, unless the
-    argument cannot be traced, as a flag cannot.
+    noise and, in one or two dimensions, for its start. Moving them compiles nothing, unless the
+    argument cannot be traced, as a flag cannot: that compiles once for each value. A move of the
+    problem's own arguments draws the contours anew, which takes longer.
 
     Args:
         problem: A `Problem`, or a sweep of one.
@@ -116,8 +117,9 @@ class _Explorer:
     def _show(self, result: Result, is_new_function: bool) -> None:
         data = lookup.one_problem(result.data, None)
         if is_new_function:
-            is_plane = data.sizes.get("coordinate") == 2
-            scene = result.plot._scene_of() if is_plane else None
+            has_paths = self._problem.is_function and data.sizes.get("coordinate") == 1
+            has_paths = has_paths or data.sizes.get("coordinate") == 2
+            scene = result.plot._scene_of() if has_paths else None
             self._picture = LivePicture(data, scene)
             if scene is not None:
                 self._problem.limit_start(scene.window)
@@ -198,11 +200,12 @@ class _ProblemDials(_Dials):
         made = self._sweep.factory(**{**self._sweep.constants, **self.values()})
         _options.as_problems(made)
         self.name = made.name
-        if made._is_on_data or made.own_step:  # Only a function has a start and noise.
+        self.is_function = not (made._is_on_data or made.own_step)
+        if not self.is_function:  # Only a function has a start and noise.
             return
         start = [x for leaf in jax.tree.leaves(made.start) for x in np.ravel(leaf)[:3].tolist()]
-        if len(start) == 2 and set(map(type, start)) == {float} and "start" not in self.sliders:
-            for name, value in zip((_X, _Y), start, strict=True):
+        if len(start) <= 2 and set(map(type, start)) == {float} and "start" not in self.sliders:
+            for name, value in zip((_X, _Y), start, strict=False):
                 self._add(name, widgets.FloatSlider, value=value, min=value, max=value)
         if not isinstance(made.noise, Replay) and "noise" not in self.sliders:
             level = max((float(np.max(x)) for x in jax.tree.leaves(made.noise)), default=0.0)
@@ -225,7 +228,7 @@ class _ProblemDials(_Dials):
     def sweep(self) -> Sweep:
         values = self.values()
         if _X in values:
-            values[_START] = np.array([values.pop(_X), values.pop(_Y)])
+            values[_START] = np.array([values.pop(name) for name in (_X, _Y) if name in values])
         return self._one_value_sweep(self._build, values)
 
     def _build(self, **arguments: Any) -> Problem:

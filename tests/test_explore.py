@@ -99,6 +99,15 @@ def test_a_problems_own_arguments_redraw_its_contours():
     assert (pixels(box) != before)[:, :300].mean() > 0.2
 
 
+def test_a_function_of_one_coordinate_has_one_slider_for_its_start():
+    box = explore(Problem.from_function(lambda x: x**2, 2.0), jaxrace.sgd(0.25), steps=2)
+    assert list(box.sliders[None]) == ["start x", "noise level"]
+    before = pixels(box)
+    box.sliders[None]["start x"].value = 1
+    assert box.result.data.params.values.ravel().tolist() == [1, 0.5, 0.25]
+    assert (pixels(box) != before)[:, :300].any()
+
+
 def test_a_model_has_curves_alone_and_a_flag_has_a_menu():
     line = Problem.from_data(lambda w, x: ((w - x) ** 2).mean(), 0.0, np.ones(4))
     entry = sweep(jaxrace.momentum, learning_rate=0.1, ema=[False, True])

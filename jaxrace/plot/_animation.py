@@ -2,7 +2,6 @@
 
 import base64
 import io
-import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,10 +20,11 @@ from jaxrace._arguments import whole_number
 from jaxrace._result import ranking
 from jaxrace._result.files import write_atomically
 from jaxrace._result.ranking import curve_metric
-from jaxrace.plot import _curves, _paths, _style
+from jaxrace.plot import _curves, _legends, _paths, _style
 from jaxrace.plot._paths import Scene, Tracks
 from jaxrace.plot._scales import Axis
-from jaxrace.plot._style import Racer, captions, new_figure, write_legend
+from jaxrace.plot._style import Racer, legend_of, new_figure
+from jaxrace.plot._words import AS_WRITTEN, Words
 
 _PAUSE_MS = 1500  # on the last frame, before the GIF starts again
 _MOST_FPS = 50  # Browsers slow down a GIF that asks for more.
@@ -37,10 +37,12 @@ class Plane:
 
     def __init__(self, ax: Axes, scene: Scene) -> None:
         self._window = scene.window
-        minima = _paths.prepare(ax, scene.landscape, scene.window)
-        ax.set(xlabel=scene.tracks.names[0], ylabel=scene.tracks.names[1])
+        minima = _paths.prepare(ax, scene)
+        words, (across, up) = scene.words, scene.tracks.names
+        ax.set_xlabel(words(across), **words.style)
+        ax.set_ylabel(words(up), **words.style)
         (self._start,) = ax.plot([], [], **_paths.START)
-        self._trails = [_paths.Trail(ax, racer) for racer in scene.racers]
+        self._trails = [_paths.Trail(ax, racer, scene.tracks) for racer in scene.racers]
         self.keys = [self._start, *minima]
         self.moving = [*self.keys, *(artist for t in self._trails for artist in t.artists)]
 
@@ -56,8 +58,8 @@ class Plane:
 class Chart:
     """One seed's curves of the metric that ranks."""
 
-    def __init__(self, ax: Axes, racers: Sequence[Racer]) -> None:
-        self._ax, self._racers = ax, racers
+    def __init__(self, ax: Axes, racers: Sequence[Racer], words: Words = AS_WRITTEN) -> None:
+        self._ax, self._racers, self._words = ax, racers, words
         self._curves = [_curves.Curve(ax, racer) for racer in racers]
         self._axis = Axis("", {}, 0, 0)
         self.moving = [artist for curve in self._curves for artist in curve.artists]
@@ -66,13 +68,14 @@ class Chart:
         """Take a race's values, and say whether they needed other axes."""
         metric = curve_metric(data, None)
         self.values = data[metric].values[[racer.position for racer in self._racers], seed]
-        axis = _curves.fit_axis(data, metric, ranking.sign(data, metric) * self.values[:, None])
+        sign = ranking.sign(data, metric)
+        axis = _curves.fit_axis(data, metric, sign * self.values[:, None], sign)
         if self._still_fits(axis):
             return False
         self._axis = axis
         _curves.prepare(self._ax, data["step"].values, axis)
-        self._ax.set_xlabel("step")
-        self._ax.set_ylabel(metric, parse_math=False)
+        self._ax.set_xlabel(self._words("step"), **self._words.style)
+        self._ax.set_ylabel(self._words(metric), **self._words.style)
         return True
 
     def show(self, steps: np.ndarray) -> None:
@@ -94,7 +97,7 @@ class Camera:
 
     def __init__(self, figure: Figure, moving: Sequence[Artist]) -> None:
         self._figure, self._moving = figure, moving
-        self._renderer = RendererAgg(int(figure.bbox.width), int(figure.bbox.height), figure.dpi)
+        self._renderer = RendererAgg(*figure.canvas.get_width_height(physical=True), figure.dpi)
         self._backdrop: Any = None
 
     def set_backdrop(self, changing: Axes | None = None) -> None:
@@ -127,38 +130,34 @@ class Camera:
 
 
 def draw(scene: Scene, frames: int, fps: float, ax: Any) -> "RaceAnimation":
-    data, racers, tracks, _, window = scene
+    data, racers, tracks, _, _, words = scene
     steps = data["step"].values
     moments = np.linspace(steps[-1], steps[0], whole_number("frames", frames))
     stops = np.unique(np.searchsorted(steps, moments.round()))
     _check_fps(fps)
     if ax is None:
-        figure = new_figure((4.2 * (_paths.shape(window) or 1.2) + 6.0, 4.8))
-        left, right = figure.subplots(1, 2, width_ratios=[_paths.shape(window) or 1.2, 1.05])
+        figure = new_figure((4.2 * (scene.shape or 1.2) + 6.0, 4.8))
+        left, right = figure.subplots(1, 2, width_ratios=[scene.shape or 1.2, 1.05])
     elif np.shape(ax) == (2,) and all(isinstance(axes, Axes) for axes in ax):
         left, right = ax
     else:
         raise ValueError("`ax` must hold 2 matplotlib Axes here: for the paths and for the curves.")
 
-    plane, chart = Plane(left, scene), Chart(right, racers)
+    plane, chart = Plane(left, scene), Chart(right, racers, words)
     chart.load(data, tracks.seeds[0])
-    left.set_title(scene.title().replace("\n", ", "), parse_math=False)
-    clock = right.set_title(" ", y=1)
-    labels = captions(racers, scene.remarks())
-    handles = [*(racer.key() for racer in racers), *plane.keys]
-    labels += [str(key.get_label()) for key in plane.keys]
+    left.set_title(words(scene.title().replace("\n", ", ")), **words.style)
+    clock = right.set_title(" ", y=1, **words.style)
+    legend = legend_of(racers, scene.remarks(), plane.keys, words)
     if ax is None:
-        style: Any = {"loc": "outside right center", "frameon": False, "handlelength": 2.8}
-        legend = write_legend(figure, handles, labels, ncols=math.ceil(len(labels) / 16), **style)
-        figure.set_figwidth(figure.get_figwidth() + legend.get_window_extent().width / figure.dpi)
+        _legends.under_panels(figure, legend)
     else:
-        write_legend(right, handles, labels, loc="lower left", fontsize="small")
+        _legends.within(right, legend)
     moving = [*plane.moving, *chart.moving, clock]
 
     def show(stop: int) -> list[Artist]:
         plane.show(tracks, steps[: stop + 1])
         chart.show(steps[: stop + 1])
-        clock.set_text(f"step {steps[stop]:,}")
+        clock.set_text(words(f"step {steps[stop]:,}"))
         return moving
 
     return RaceAnimation(left.get_figure(root=True), show, stops.tolist(), fps)
@@ -261,7 +260,7 @@ class LivePicture:
 
     def __init__(self, data: xr.Dataset, scene: Scene | None) -> None:
         self.racers = _style.racers(data, None, None, None)
-        shape = 0 if scene is None else _paths.shape(scene.window) or 1.2
+        shape = 0 if scene is None else scene.shape or 1.2
         # pyplot is not told of this figure, or a notebook would show it a second time.
         figure = Figure((3.6 * shape + 5.8, 4.1), _DPI, layout="constrained")
         self._plane = None

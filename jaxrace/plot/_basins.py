@@ -18,6 +18,7 @@ from jaxrace._values import listing
 from jaxrace.plot import _scales
 from jaxrace.plot._scales import Ruler
 from jaxrace.plot._style import Canvas, Panels, Racer, varies
+from jaxrace.plot._words import Words
 
 # From Paul Tol's light scheme. They are paler than the entries' colours, as they name no entry.
 _COLOURS = ("#77AADD", "#EE8866", "#EEDD88", "#44BB99", "#FFAABB", "#99DDFF", "#BBCC33", "#AAAA00")
@@ -86,7 +87,12 @@ def _swept_starts(data: xr.Dataset, swept: Sequence[str]) -> np.ndarray:
 
 
 def draw(
-    field: Field, racers: Sequence[Racer], minima: Any, within: float | None, ax: Panels | None
+    field: Field,
+    racers: Sequence[Racer],
+    minima: Any,
+    within: float | None,
+    ax: Panels | None,
+    words: Words,
 ) -> Axes | np.ndarray:
     minima, within = _checked(minima, within, field.starts)
     colours = _palette(len(minima))
@@ -94,7 +100,7 @@ def draw(
     across, up = (Ruler(column, is_linear=True) for column in field.starts.T)
     width, height = np.ptp(field.starts, axis=0)
 
-    canvas = Canvas(ax, len(racers), True, size=(5.6, 5.9))
+    canvas = Canvas(ax, len(racers), True, (5.6, 5.9), words)
     for axes, outcome in zip(canvas.axes, outcomes, strict=True):
         _scales.paint(
             axes, across, up, _first_in_cells, functools.partial(_colour, colours, outcome)

@@ -1,6 +1,7 @@
 """A metric against steps, or against what they cost."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -9,16 +10,28 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxrace._result import lookup, ranking, schema
 from jaxrace._result.names import Cost
-from jaxrace._result.ranking import curve_metric
+from jaxrace._values import cell
 from jaxrace.plot import _scales
 from jaxrace.plot._scales import Axis
-from jaxrace.plot._style import Canvas, Panels, Racer, divergence, progress, subject, varies
+from jaxrace.plot._style import (
+    Canvas,
+    Panels,
+    Racer,
+    divergence,
+    end_mark,
+    progress,
+    subject,
+    varies,
+)
 from jaxrace.plot._window import held
+from jaxrace.plot._words import Words
 
 # How far above the start a curve may stretch a logarithmic axis.
 _HEADROOM = 1e3
 # matplotlib simplifies long lines but not filled areas.
 _MOST_BAND_POINTS = 2000
+# The error of a computed loss, in units of its last place.
+_ROUNDING = 8
 
 
 def spent(data: xr.Dataset, racer: Racer, x: str, cost: Callable[[int], Cost]) -> np.ndarray:
@@ -46,24 +59,74 @@ def spent(data: xr.Dataset, racer: Racer, x: str, cost: Callable[[int], Cost]) -
     return values
 
 
+class Gap(NamedTuple):
+    """The value that curves are measured from, and what it is if the user did not give it."""
+
+    origin: float
+    remark: str = ""
+
+    @classmethod
+    def of(
+        cls, data: xr.Dataset, metric: str, gap: object, minimum: Callable[[], float | None]
+    ) -> "Gap":
+        if isinstance(gap, str) and gap == "best":
+            sign, values = ranking.sign(data, metric), data[metric].values
+            best = (np.min if sign > 0 else np.max)(
+                values, where=np.isfinite(values), initial=sign * np.inf
+            )
+            if not np.isfinite(best):
+                raise ValueError(f"No run has a finite {metric}, so there is no best.")
+            return cls(float(best), "the best of any run")
+        if isinstance(gap, str) and gap == "minimum":
+            if metric != "loss" or (least := minimum()) is None:
+                raise ValueError(
+                    f"The least {metric} is not known here: that takes the loss of a function of "
+                    "two coordinates with a `minimum=`, in a result that was not loaded. Pass the "
+                    'value itself, such as gap=0, or gap="best".'
+                )
+            return cls(least, "the minimum")
+        number = np.asarray(gap)
+        if number.shape or number.dtype.kind not in "iuf" or not np.isfinite(number):
+            raise ValueError(f'`gap` must be a finite number, "minimum" or "best", not {gap!r}.')
+        return cls(float(number))
+
+    def from_costs(self, costs: np.ndarray, sign: int, dtype: np.dtype) -> np.ndarray:
+        gaps = costs - sign * self.origin
+        # A run that rounding took past the minimum has arrived, and must not cost the log scale.
+        rounding = _ROUNDING * np.finfo(np.result_type(dtype, np.float32)).eps * abs(self.origin)
+        return np.where((gaps < 0) & (gaps >= -rounding), 0, gaps)
+
+    def label(self, metric: str, sign: int) -> str:
+        size = cell(abs(self.origin), 6)
+        if sign < 0:
+            text = f"{'−' * (self.origin < 0)}{size} − {metric}"
+        else:
+            text = f"{metric} {'+' if self.origin < 0 else '−'} {size}"
+        return f"gap to {self.remark}\n{text}" if self.remark else text
+
+
 def draw(
     data: xr.Dataset,
     racers: Sequence[Racer],
     x: str,
     places: Sequence[np.ndarray],
-    metric: str | None,
+    metric: str,
+    gap: Gap | None,
     band: tuple[float, float] | None,
     panels: bool,
     ax: Panels | None,
+    words: Words,
 ) -> Axes | np.ndarray:
-    metric = curve_metric(data, metric)
-    sign = ranking.sign(data, metric)
+    sign, ylabel = ranking.sign(data, metric), metric
     runs = (data.variables[metric][racer.position].values for racer in racers)
     costs = np.stack([_spread_so_far(run, band, sign) for run in runs])
-    axis = fit_axis(data, metric, costs)
+    if gap is not None:
+        costs, ylabel = gap.from_costs(costs, sign, data[metric].dtype), gap.label(metric, sign)
+        sign = 1
+    axis = fit_axis(data, metric, costs, sign)
     shading = _scales.shading(data, band)
 
-    canvas = Canvas(ax, len(racers), panels, size=(6.6, 4.6))
+    canvas = Canvas(ax, len(racers), panels, (6.6, 4.6), words)
     every = np.concatenate(places)
     for axes in canvas.axes:
         prepare(axes, np.array([np.nanmin(every), np.nanmax(every)]), axis, x != "seconds")
@@ -71,7 +134,9 @@ def draw(
         # A watched value has none at step 0, nor a resumed run at another's new last step.
         known = np.flatnonzero(~np.isnan(cost[1, : len(at)] + 0 * at))
         if shading and len(known):
-            _draw_band(axes, racer, at[known], sign * cost[:, known], axis)
+            _draw_band(
+                axes, racer, at[known], sign * cost[:, known], axis, 1 if panels else len(racers)
+            )
         Curve(axes, racer).show(at[known], sign * cost[1, known], axis)
 
     title = subject(data)
@@ -91,7 +156,7 @@ def draw(
         )
         for racer, end in zip(racers, sign * costs[:, 1, -1], strict=True)
     ]
-    return canvas.finish(racers, remarks, title=title, xlabel=x, ylabel=metric)
+    return canvas.finish(racers, remarks, title=title, xlabel=x, ylabel=ylabel)
 
 
 def _spread_so_far(runs: np.ndarray, band: _scales.Band, sign: int) -> np.ndarray:
@@ -118,7 +183,7 @@ class Curve:
     def __init__(self, ax: Axes, racer: Racer) -> None:
         self._ax, self._racer = ax, racer
         (self._line,) = ax.plot([], [], label=racer.name, **racer.line())
-        (self._mark,) = ax.plot([], [], linestyle="", clip_on=False, zorder=4)
+        self._mark = end_mark(ax, zorder=4)
         self.artists = [self._line, self._mark]
 
     def show(self, steps: np.ndarray, values: np.ndarray, axis: Axis) -> None:
@@ -132,10 +197,12 @@ class Curve:
         self._mark.set(**self._racer.dot() if axis.is_sound(values[-1]) else self._racer.cross())
 
 
-def _draw_band(ax: Axes, racer: Racer, steps: np.ndarray, curves: np.ndarray, axis: Axis) -> None:
+def _draw_band(
+    ax: Axes, racer: Racer, steps: np.ndarray, curves: np.ndarray, axis: Axis, among: int
+) -> None:
     stride = -(-len(steps) // _MOST_BAND_POINTS)
     shown = np.union1d(np.arange(0, len(steps), stride), [len(steps) - 1])
-    axis.shade(ax, steps[shown], curves[:, shown], racer.colour)
+    axis.shade(ax, steps[shown], curves[:, shown], racer.colour, among)
 
 
 def _end(ax: Axes, steps: np.ndarray, curve: np.ndarray, axis: Axis) -> tuple[float, float]:
@@ -154,10 +221,10 @@ def _end(ax: Axes, steps: np.ndarray, curve: np.ndarray, axis: Axis) -> tuple[fl
     return steps[after - 1] + share * (steps[after] - steps[after - 1]), edge
 
 
-def fit_axis(data: xr.Dataset, metric: str, costs: np.ndarray) -> Axis:
+def fit_axis(data: xr.Dataset, metric: str, costs: np.ndarray, sign: int) -> Axis:
     """A scale and limits for (racer, quantile, step) costs that runaway curves do not stretch."""
     costs = held(costs)
-    finite, sign = costs[np.isfinite(costs)], ranking.sign(data, metric)
+    finite = costs[np.isfinite(costs)]
     if not len(finite):
         return Axis("linear", {}, 0, 1, sign)
     if metric in schema.watched_names(data):  # It has no start to be judged by.

@@ -35,11 +35,13 @@ def draw(
     racers = [racer for racer in scores.racers if racer.name in pairs]
     palette = _Palette(scores, np.concatenate([scores.positions[name] for name in pairs]))
 
-    canvas = Canvas(ax, len(racers), True, size=(6.6, 5.4))
+    canvas = Canvas(ax, len(racers), True, (6.6, 5.4), scores.words)
     remarks = []
     for racer, axes in zip(racers, canvas.axes, strict=True):
         positions = scores.positions[racer.name]
-        across, up = (Ruler(scores.values(racer.name, name)) for name in pairs[racer.name])
+        across, up = (
+            Ruler(scores.values(racer.name, name), scores.words) for name in pairs[racer.name]
+        )
         choose = functools.partial(scores.best_in_cells, positions)
         _scales.paint(axes, across, up, choose, functools.partial(palette.colours, positions))
         if scores.cost[racer.position] < np.inf:
@@ -53,8 +55,8 @@ def draw(
     title = ", ".join(filter(None, [subject(data), scores.summary]))
     drawn = canvas.finish(racers, remarks, title=title, xlabel="", ylabel="", keys=palette.keys())
     for racer, axes in zip(racers, canvas.axes, strict=True):
-        axes.set_xlabel(pairs[racer.name][0], parse_math=False)
-        axes.set_ylabel(pairs[racer.name][1], parse_math=False)
+        axes.set_xlabel(scores.words(pairs[racer.name][0]), **scores.words.style)
+        axes.set_ylabel(scores.words(pairs[racer.name][1]), **scores.words.style)
     palette.add_bar(canvas.axes)
     return drawn if len(drawn) > 1 else drawn[0]
 
@@ -132,9 +134,11 @@ class _Palette:
                 ax=axes,
                 fraction=0.05,
                 pad=0.02,
+                aspect=20 * axes[0].figure.get_figheight() / 5 if len(axes) > 3 else 20,
                 extend=self._extend,
             )
-            bar.set_label(self._scores.label, parse_math=False)
+            words = self._scores.words
+            bar.set_label(words(self._scores.label), **words.style)
             if isinstance(bar.norm, LogNorm):
                 _scales.label_short_log_axis(bar.ax.yaxis, *bar.ax.get_ylim())
 

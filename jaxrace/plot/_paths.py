@@ -1,4 +1,4 @@
-"""Paths across the contours of a loss: which runs, in which coordinates, and how they look."""
+"""Paths across a loss: which runs, in which coordinates, and how they look."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,17 +7,26 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.colors import BoundaryNorm, LinearSegmentedColormap
 
 from jaxrace._result import lookup
 from jaxrace._result.landscape import Landscape
-from jaxrace.plot import _window
-from jaxrace.plot._style import Canvas, Panels, Racer, divergence, progress, subject, varies
+from jaxrace._result.ranking import curve_metric
+from jaxrace.plot import _ground, _window
+from jaxrace.plot._style import (
+    Canvas,
+    Panels,
+    Racer,
+    divergence,
+    end_mark,
+    progress,
+    subject,
+    varies,
+)
 from jaxrace.plot._window import inside
+from jaxrace.plot._words import Words
 
-_LEVELS = 14
-# Pale and grey, so that every entry's colour stands out against it.
-_SHADES = LinearSegmentedColormap.from_list("landscape", ["#ffffff", "#c3cad3"])
+# As many as a picture can tell apart.
+_MOST_SAMPLES, _MOST_HOPS_MARKED = 20_000, 500
 _LANDMARK: dict[str, Any] = {"linestyle": "", "markeredgecolor": "black"}
 START: dict[str, Any] = {
     "marker": "o",
@@ -43,12 +52,24 @@ class Tracks(NamedTuple):
     is_wild: np.ndarray
     seeds: np.ndarray  # positions
     names: tuple[str, str]  # of the two axes
+    is_graph: bool  # whether they are the only coordinate and the loss
 
-    def window(self, landscape: Landscape | None) -> np.ndarray:
+    def window(self, landscape: Landscape | None, span: np.ndarray | None = None) -> np.ndarray:
+        """The usual one. For a graph, `span` may give the ends of its coordinate."""
+        paths, is_wild = self.points.reshape(-1, *self.points.shape[2:]), self.is_wild.ravel()
+        if span is None:
+            count = 1 if self.is_graph else 2
+            span = (
+                _window.around(paths[..., :count], is_wild, np.empty((0, count)))
+                if landscape is None
+                else landscape.window[:, :count]
+            )
+        if not self.is_graph:
+            return span
+        graph = np.empty(0)
         if landscape is not None:
-            return landscape.window
-        paths = self.points.reshape(-1, *self.points.shape[2:])
-        return _window.around(paths, self.is_wild.ravel(), np.empty((0, 2)))
+            graph = landscape.loss[0, _window.inside(landscape.x[:, None], span)]
+        return _window.over_graph(span[:, 0], paths, is_wild, graph)
 
 
 class Scene(NamedTuple):
@@ -59,6 +80,13 @@ class Scene(NamedTuple):
     tracks: Tracks
     landscape: Landscape | None
     window: np.ndarray
+    words: Words
+
+    @property
+    def shape(self) -> float | None:
+        """The window's width over its height, if it can be drawn to scale."""
+        width, height = self.window[1] - self.window[0]
+        return width / height if 0.5 <= width / height <= 2 and not self.tracks.is_graph else None
 
     def title(self) -> str:
         if not varies(self.data):
@@ -90,8 +118,21 @@ def tracks(
     else:
         seeds = np.arange(min(data.sizes["seed"], _window.MOST_SEEDS if varies(data) else 1))
     runs = data.isel(config=[racer.position for racer in racers], seed=seeds)
-    points, names = _plane(_window.paths_so_far(runs), coordinates)
-    return Tracks(points, runs["diverged_at"].values, _window.wild_runs(runs), seeds, names)
+    if is_graph := has_graph(data):
+        points, names = _on_graph(runs), ("x", curve_metric(data, None))
+    else:
+        points, names = _plane(_window.paths_so_far(runs), coordinates)
+    diverged_at, is_wild = runs["diverged_at"].values, _window.wild_runs(runs)
+    return Tracks(points, diverged_at, is_wild, seeds, names, is_graph)
+
+
+def has_graph(data: xr.Dataset) -> bool:
+    return data.sizes["coordinate"] == 1 and data["params"].dtype.kind != "c"
+
+
+def _on_graph(runs: xr.Dataset) -> np.ndarray:
+    loss = _window.held(runs[curve_metric(runs, None)].values)
+    return np.stack([_window.paths_so_far(runs)[..., 0], loss], axis=-1).astype(np.float64)
 
 
 def _plane(params: np.ndarray, coordinates: tuple[int, int]) -> tuple[np.ndarray, tuple[str, str]]:
@@ -100,8 +141,6 @@ def _plane(params: np.ndarray, coordinates: tuple[int, int]) -> tuple[np.ndarray
     if count == 1 and params.dtype.kind == "c":
         z = params[..., 0].astype(np.complex128)
         return np.stack([z.real, z.imag], axis=-1), ("real part", "imaginary part")
-    if count == 1:
-        raise ValueError("A path needs two coordinates, and this problem has one. Try `curves`.")
     pair = np.asarray(coordinates)
     if (
         pair.shape != (2,)
@@ -118,14 +157,15 @@ def _plane(params: np.ndarray, coordinates: tuple[int, int]) -> tuple[np.ndarray
 
 
 def draw(scene: Scene, panels: bool, ax: Panels | None) -> Axes | np.ndarray:
-    _, racers, tracks, landscape, window = scene
-    canvas = Canvas(ax, len(racers), panels, size=(4.7 * (shape(window) or 1.2) + 0.7, 5.4))
+    racers, tracks, window = scene.racers, scene.tracks, scene.window
+    size = (4.7 * (scene.shape or 1.2) + 0.7, 5.4)
+    canvas = Canvas(ax, len(racers), panels, size, scene.words)
     starts = np.unique(tracks.points[:, :, 0].reshape(-1, 2), axis=0)
     starts = starts[~np.isnan(starts).any(axis=1)]
-    for axes in canvas.axes:
-        keys = prepare(axes, landscape, window)
-        size: Any = {} if len(starts) == 1 else {"markersize": 5}
-        keys = [*axes.plot(*starts.T, **START | size), *keys]
+    start: Any = START if len(starts) == 1 else START | {"markersize": 5}
+    for i, axes in enumerate(canvas.axes):
+        minima = prepare(axes, scene, slice(i, i + 1) if panels else slice(None))
+        keys = [*axes.plot(*starts.T, **start), *minima]
 
     for i, (racer, axes) in enumerate(zip(racers, canvas.of_racer, strict=True)):
         runs = list(zip(tracks.points[i], tracks.is_wild[i], strict=True))
@@ -134,7 +174,7 @@ def draw(scene: Scene, panels: bool, ax: Panels | None) -> Axes | np.ndarray:
             LineCollection(others, colors=racer.colour, linewidths=0.7, alpha=0.2, zorder=2),
             autolim=False,
         )
-        Trail(axes, racer).show(*runs[0], tracks.diverged_at[i, 0] >= 0, window)
+        Trail(axes, racer, tracks).show(*runs[0], tracks.diverged_at[i, 0] >= 0, window)
 
     xlabel, ylabel = tracks.names
     return canvas.finish(
@@ -142,55 +182,52 @@ def draw(scene: Scene, panels: bool, ax: Panels | None) -> Axes | np.ndarray:
     )
 
 
-def shape(window: np.ndarray) -> float | None:
-    """The window's width over its height, if it can be drawn to scale."""
-    width, height = window[1] - window[0]
-    return width / height if 0.5 <= width / height <= 2 else None
-
-
-def prepare(ax: Axes, landscape: Landscape | None, window: np.ndarray) -> list[Any]:
-    """Draw contours and minima, and return the artists that belong in a legend."""
-    ax.set(xlim=window[:, 0], ylim=window[:, 1], aspect="equal" if shape(window) else "auto")
+def prepare(ax: Axes, scene: Scene, racers: slice = slice(None)) -> list[Any]:
+    """Draw the loss and its minima for some racers, and give the artists for a legend."""
+    landscape, window = scene.landscape, scene.window
+    ax.set(xlim=window[:, 0], ylim=window[:, 1], aspect="equal" if scene.shape else "auto")
     if landscape is None:
+        if scene.tracks.is_graph:
+            _ground.samples(ax, _met(scene))
         return []
-    if (relief := Relief.of(landscape)) is not None:
-        height = relief.height(landscape.loss)
-        levels = np.linspace(height.min(), height.max(), _LEVELS + 1)
-        grid = (landscape.x, landscape.y, height, levels)
-        ax.contourf(*grid, cmap=_SHADES, norm=BoundaryNorm(levels, _SHADES.N), zorder=0)
-        ax.contour(*grid, colors="#8b95a1", linewidths=0.4, linestyles="solid", zorder=1)
-    minima = landscape.minima[inside(landscape.minima, window)]
+    minima = landscape.minima
+    if scene.tracks.is_graph:
+        _ground.graph(ax, landscape)
+        heights = np.interp(minima[:, 0], landscape.x, landscape.loss[0], np.nan, np.nan)
+        minima = np.c_[minima, heights]
+    else:
+        paths = zip(scene.tracks.points[racers, 0], scene.tracks.is_wild[racers, 0], strict=True)
+        covered = [_covered(visible(*path, window), window) for path in paths]
+        _ground.contours(ax, landscape, np.vstack([minima, *covered]))
+    minima = minima[inside(minima, window)]
     return ax.plot(*minima.T, **MINIMUM) if len(minima) else []
 
 
-class Relief(NamedTuple):
-    """Heights as log(loss - floor), which suits any sign and any range of the loss."""
+def _met(scene: Scene) -> np.ndarray:
+    """Points of a graph from the whole race, whose other runs may have seen more of it."""
+    data = scene.data.isel(seed=scene.tracks.seeds[:1])
+    stride = -(-data["params"].size // _MOST_SAMPLES)
+    points = _on_graph(data.isel(config=slice(None, None, stride))).reshape(-1, 2)
+    return points[inside(points, scene.window)][-_MOST_SAMPLES:]
 
-    least: float
-    # Keeps levels from crowding round the one grid point that happens to lie nearest a minimum.
-    offset: float
 
-    @classmethod
-    def of(cls, landscape: Landscape, floor: float = 0.02) -> "Relief | None":
-        """None if it is flat or nowhere finite. `floor` is the share that is kept near level."""
-        loss = landscape.loss[np.isfinite(landscape.loss)].astype(np.float64)
-        gaps = loss - loss.min(initial=np.inf)
-        if not gaps.any():
-            return None
-        return cls(float(loss.min()), float(np.quantile(gaps[gaps > 0], floor)))
-
-    def height(self, loss: Any) -> np.ma.MaskedArray:
-        gap = np.ma.masked_invalid(np.asarray(loss, np.float64)) - self.least
-        return np.ma.log(np.ma.maximum(gap, 0) + self.offset)
+def _covered(path: np.ndarray, window: np.ndarray) -> np.ndarray:
+    """Points all along a path's line, within its long steps too."""
+    path = path[:: 1 + len(path) // 500]
+    points = np.vstack([path[-1:], *np.linspace(path[:-1], path[1:], 16)])
+    return points[inside(points, window)]
 
 
 class Trail:
     """One racer's path and the mark at its end, which can be shown again with other points."""
 
-    def __init__(self, ax: Axes, racer: Racer) -> None:
+    def __init__(self, ax: Axes, racer: Racer, tracks: Tracks) -> None:
         self._racer = racer
         (self._line,) = ax.plot([], [], label=racer.name, **racer.line())
-        (self._mark,) = ax.plot([], [], linestyle="", clip_on=False, zorder=6)
+        if tracks.is_graph:  # Only the steps lie on the graph, and the lines between are hops.
+            every = 1 + tracks.points.shape[2] // _MOST_HOPS_MARKED
+            self._line.set(linewidth=1.2, marker=racer.marker, markersize=4, markevery=every)
+        self._mark = end_mark(ax, zorder=6)
         self.artists = [self._line, self._mark]
 
     def show(self, path: np.ndarray, is_wild: bool, has_diverged: bool, window: np.ndarray) -> None:

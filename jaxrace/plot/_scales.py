@@ -12,6 +12,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullForma
 from jaxrace._result.ranking import quantile
 from jaxrace._values import cell
 from jaxrace.plot._style import varies
+from jaxrace.plot._words import AS_WRITTEN, Words
 
 Band = tuple[float, float] | None
 
@@ -19,6 +20,8 @@ Band = tuple[float, float] | None
 _SMALLEST_SHARE = 1e-12
 # On a linear axis, the room above the start as a multiple of the range below it.
 _LINEAR_HEADROOM = 2.0
+
+_ROW, _ALL_ROWS = 0.032, 0.3  # of the picture's height
 
 _MOST_OWN_TICKS = 8
 _CHARACTERS_ACROSS = 36
@@ -63,11 +66,24 @@ class Axis(NamedTuple):
     def is_sound(self, values: np.ndarray) -> np.ndarray:
         return self.sign * values < np.inf
 
-    def shade(self, ax: Axes, x: np.ndarray, curves: np.ndarray, colour: str) -> None:
-        """A band between the first and the last of three curves, where the middle is sound."""
+    def shade(self, ax: Axes, x: np.ndarray, curves: np.ndarray, colour: str, among: int) -> None:
+        """A band between the first and the last of three curves, where the middle is sound.
+
+        The more bands it is `among`, the paler it is, or together they would bury the lines.
+        """
         low, high = np.clip(curves[::2], self.bottom, self.top)
         where: Any = self.is_sound(curves[1])
-        ax.fill_between(x, low, high, where=where, color=colour, alpha=0.18, linewidth=0)
+        ax.fill_between(
+            x, low, high, where=where, color=colour, alpha=min(0.18, 1.1 / among), linewidth=0
+        )
+
+    def failure_rows(self, ax: Axes, count: int) -> np.ndarray:
+        """Move the worse edge out to hold rows of marks. Gives their shares of the height."""
+        row, transform = min(_ROW, _ALL_ROWS / count), ax.yaxis.get_transform()
+        better, worse = transform.transform(np.array(ax.get_ylim()))[:: self.sign]
+        worse = better + (worse - better) / (1 - row * count)
+        ax.set_ylim(*transform.inverted().transform(np.array([better, worse]))[:: self.sign])
+        return 0.5 + self.sign * (0.5 - row * (np.arange(count) + 0.6))
 
 
 def light_frame(ax: Axes) -> None:
@@ -132,7 +148,10 @@ class Ruler:
         distinct: The distinct places, in order.
     """
 
-    def __init__(self, values: np.ndarray, *, is_linear: bool = False) -> None:
+    def __init__(
+        self, values: np.ndarray, words: Words = AS_WRITTEN, *, is_linear: bool = False
+    ) -> None:
+        self._words = words
         self._labels: list[str] | None = None
         if values.dtype == object or not np.isfinite(values).all():
             texts = [cell(value, 6) for value in values.tolist()]
@@ -174,7 +193,7 @@ class Ruler:
         getattr(ax, f"set_{which}scale")(self._scale, **self._options)
         axis = getattr(ax, f"{which}axis")
         if self._labels is not None:
-            axis.set_ticks(self.distinct, self._labels, parse_math=False)
+            axis.set_ticks(self.distinct, list(map(self._words, self._labels)), **self._words.style)
         elif ticks := self._own_ticks(which):
             axis.set_ticks(self.distinct, ticks)
             axis.set_minor_locator(NullLocator())

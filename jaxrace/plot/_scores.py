@@ -10,6 +10,7 @@ from jaxrace._result import lookup, ranking, schema
 from jaxrace._result.ranking import interquartile_mean, matching
 from jaxrace._result.schema import TO_TARGET, default_metric, per_run
 from jaxrace.plot import _style
+from jaxrace.plot._words import Words
 
 
 class Scores:
@@ -28,13 +29,14 @@ class Scores:
         entries: str | Iterable[str] | None,
         config: Mapping[str, Any] | None,
         metric: str | None,
+        words: Words,
     ) -> None:
         if config is not None and not isinstance(config, Mapping):
             raise ValueError("`config` must be a dict of values to hold, such as {'b1': 0.9}.")
         self.swept = schema.swept_arguments(data)
         if isinstance(entries, str) and entries not in self.swept and entries in data.coords:
             raise ValueError(f"{entries!r} is an argument, not an entry. Pass it as x={entries!r}.")
-        self.data = data
+        self.data, self.words = data, words
         is_running = ranking.require_finished(data)[0]
         self.racers = _style.racers(data, entries, config, metric)
         groups = lookup.entry_positions(data)

@@ -1,6 +1,6 @@
 """A score against one hyperparameter."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -16,12 +16,13 @@ from jaxrace.plot import _scales
 from jaxrace.plot._scales import Axis, Band, Ruler
 from jaxrace.plot._scores import Scores
 from jaxrace.plot._style import Canvas, Panels, Racer, progress, subject
+from jaxrace.plot._words import Words
 
+_SIZE = (6.6, 4.8)
 _HEADROOM = 10.0
 _MOST_POINTS, _MOST_DOTS, _MOST_CROSSES = 1000, 3000, 40
 # Each point of the line through a random sample is the best of about this many configurations.
 _SAMPLES_A_POINT = 5
-_ROW = 0.032  # of the picture's height
 _FAILURES: dict[bool, dict[str, Any]] = {
     has_diverged: {"marker": marker, "linestyle": "", "markersize": 5, "markeredgewidth": 1.4}
     for has_diverged, marker in [(True, "x"), (False, "_")]
@@ -40,15 +41,14 @@ class _Profile(NamedTuple):
 def draw(
     data: xr.Dataset, scores: Scores, x: str | None, band: Band, panels: bool, ax: Panels | None
 ) -> Axes | np.ndarray:
-    x, canvas = _argument(scores, x), Canvas(ax, len(scores.racers), panels, size=(6.6, 4.8))
+    x = _argument(scores, x)
+    canvas = Canvas(ax, len(scores.racers), panels, _SIZE, scores.words)
     lines = [_Line(scores, *pair) for pair in zip(scores.racers, canvas.of_racer, strict=True)]
-    remarks, keys, finish = _draw_lines(data, lines, x, band)
+    remarks, keys = _draw_lines(data, lines, x, band)
     title = "\n".join(filter(None, [subject(data), scores.summary + _scales.shading(data, band)]))
-    drawn = canvas.finish(
+    return canvas.finish(
         scores.racers, remarks, title=title, xlabel=x, ylabel=scores.label, keys=keys
     )
-    finish()
-    return drawn
 
 
 def draw_by(
@@ -61,20 +61,23 @@ def draw_by(
     x: str | None,
     band: Band,
     ax: Panels | None,
+    words: Words,
 ) -> Axes | np.ndarray:
     """A line for each value of `hue`, in a panel for each entry."""
     parts = _split(whole, problem, config or {}, hue)
-    scored = {value: Scores(data, entries, held, metric) for value, (data, held) in parts.items()}
+    scored = {
+        value: Scores(data, entries, held, metric, words) for value, (data, held) in parts.items()
+    }
     (data, _), first = next(iter(parts.values())), next(iter(scored.values()))
     x, is_one = _argument(first, x), len(first.racers) == 1
-    canvas, lines = Canvas(ax, len(first.racers), not is_one, size=(6.6, 4.8)), []
+    canvas, lines = Canvas(ax, len(first.racers), not is_one, _SIZE, words), []
     # The map's ends are too dark and too pale to show on every background.
     colours = matplotlib.colormaps["plasma"](np.linspace(0.1, 0.8, len(scored)))
     for (value, scores), colour in zip(scored.items(), map(to_hex, colours), strict=True):
         for racer, axes in zip(scores.racers, canvas.of_racer, strict=True):
             looks = racer._replace(settings="", colour=colour, dashes="-", marker="o")
             lines.append(_Line(scores, looks, axes, f"{hue}={cell(value, 3)}"))
-    remarks, keys, finish = _draw_lines(data, lines, x, band)
+    remarks, keys = _draw_lines(data, lines, x, band)
     name = (
         str(whole.attrs.get("problem", ""))
         if hue in lookup.problem_arguments(whole)
@@ -91,9 +94,7 @@ def draw_by(
             [racer._replace(settings="") for racer in first.racers],
             [""] * len(first.racers),
         )
-    drawn = canvas.finish(racers, remarks, title=title, xlabel=x, ylabel=ylabel, keys=keys)
-    finish()
-    return drawn
+    return canvas.finish(racers, remarks, title=title, xlabel=x, ylabel=ylabel, keys=keys)
 
 
 def _split(
@@ -122,18 +123,19 @@ class _Line(NamedTuple):
 
 def _draw_lines(
     data: xr.Dataset, lines: Sequence[_Line], x: str, band: Band
-) -> tuple[list[str], Sequence[Line2D], Callable[[], None]]:
-    """A remark for each line, keys for the legend, and what to call once the text is in place."""
+) -> tuple[list[str], Sequence[Line2D]]:
+    """Gives a remark for each line, and keys for the legend."""
     given = {i: line.scores.values(line.racer.name, x) for i, line in enumerate(lines)}
     given = {i: values for i, values in given.items() if not _is_absent(values[0])}
-    ruler = Ruler(np.concatenate(list(given.values())))
+    ruler = Ruler(np.concatenate(list(given.values())), lines[0].scores.words)
     ends = np.cumsum([len(values) for values in given.values()])
     places = dict(zip(given, np.split(ruler.at, ends[:-1]), strict=True))
     profiles = [_profile(*line[:2], x, places.get(i), band) for i, line in enumerate(lines)]
     axis = _fit_axis(lines[0].scores, np.hstack([profile.costs for profile in profiles]))
 
-    rows, remarks, keys = dict.fromkeys((line.axes for line in lines), 0), [], dict[Any, Line2D]()
-    for axes in rows:
+    remarks, keys = [], dict[Any, Line2D]()
+    failures: dict[Axes, list[tuple[Scores, Racer, _Profile]]] = {line.axes: [] for line in lines}
+    for axes in failures:
         axis.apply(axes)
         ruler.apply(axes, "x")
         axes.update_datalim([(ruler.distinct[i], axis.top) for i in (0, -1)])
@@ -150,18 +152,23 @@ def _draw_lines(
                 axes.axhline(level, label=racer.name, **racer.line() | {"linewidth": 1.2})
             continue
         if _scales.shading(data, band):
-            axis.shade(axes, profile.x, scores.sign * profile.costs, racer.colour)
+            axis.shade(
+                axes,
+                profile.x,
+                scores.sign * profile.costs,
+                racer.colour,
+                len(lines) // len(failures),
+            )
         _draw_profile(axes, scores, racer, profile, axis)
-        if (failed := np.isposinf(profile.costs[1])).any():
-            _draw_failures(axes, scores, racer, profile, failed, rows[axes])
-            rows[axes] += 1
+        if np.isposinf(profile.costs[1]).any():
+            failures[axes].append((scores, racer, profile))
         keys |= {key.get_label(): key for key in _failure_keys(scores, profile.positions)}
 
-    def make_room() -> None:
-        for axes in rows if any(rows.values()) else ():
-            _make_room(axes, axis, axis.sign, max(rows.values()))
-
-    return remarks, [keys[name] for name in sorted(keys)], make_room
+    if rows := max(map(len, failures.values())):
+        for axes, failed in failures.items():
+            for each, height in zip(failed, axis.failure_rows(axes, rows), strict=False):
+                _draw_failures(axes, *each, height)
+    return remarks, [keys[name] for name in sorted(keys)]
 
 
 def _argument(scores: Scores, x: str | None) -> str:
@@ -226,17 +233,17 @@ def _draw_profile(ax: Axes, scores: Scores, racer: Racer, profile: _Profile, axi
 
 
 def _draw_failures(
-    ax: Axes, scores: Scores, racer: Racer, profile: _Profile, failed: np.ndarray, row: int
+    ax: Axes, scores: Scores, racer: Racer, profile: _Profile, height: float
 ) -> None:
     """Marks along the worse edge of the picture, in a row for each entry."""
     assert profile.x is not None
+    failed = np.isposinf(profile.costs[1])
     shown = np.flatnonzero(failed)[:: -(-len(failed) // _MOST_CROSSES)]
-    height = _ROW * (row + 0.6)
     for has_diverged, marker in _FAILURES.items():
         x = profile.x[shown[scores.diverged[profile.positions[shown]] == has_diverged]]
         ax.plot(
             x,
-            np.full(len(x), 1 - height if scores.sign > 0 else height),
+            np.full(len(x), height),
             transform=ax.get_xaxis_transform(),
             color=racer.colour,
             **marker,
@@ -247,14 +254,6 @@ def _failure_keys(scores: Scores, positions: np.ndarray) -> Sequence[Line2D]:
     kinds = np.unique(scores.diverged[positions[np.isposinf(scores.cost[positions])]])
     labels = {True: "diverged", False: scores.shortfall}
     return [Line2D([], [], color="#808080", label=labels[k], **_FAILURES[k]) for k in kinds[::-1]]
-
-
-def _make_room(ax: Axes, axis: Axis, sign: int, rows: int) -> None:
-    """Move the worse edge outwards, so that the marks of failure lie beyond every score."""
-    transform = ax.yaxis.get_transform()
-    better, worse = transform.transform(np.array([axis.bottom, axis.top]))[::sign]
-    worse = better + (worse - better) / (1 - min(_ROW * rows, 0.4))
-    ax.set_ylim(*transform.inverted().transform(np.array([better, worse]))[::sign])
 
 
 def _remark(scores: Scores, racer: Racer, profile: _Profile, x: str) -> str:

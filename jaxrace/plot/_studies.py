@@ -13,22 +13,24 @@ from jaxrace._result import lookup, ranking, schema
 from jaxrace._result.ranking import interquartile_mean
 from jaxrace._values import cell, counted
 from jaxrace.plot import _scales
-from jaxrace.plot._style import Canvas, Racer, racers, subject
+from jaxrace.plot._style import Canvas, Racer, caption, racers, subject
+from jaxrace.plot._words import Typesettable, Words
 from jaxrace.stats import _sensitivity, _suite
 
 _MOST_SEEDS_SHOWN = 200
 
 
-class TuningPlots:
+class TuningPlots(Typesettable):
     """Pictures of a tuning."""
 
     def __init__(self, data: xr.Dataset, winners: list[int]) -> None:
+        super().__init__(data["entry"].values)
         self._data, self._winners = data, winners
 
     def tuning_curves(self, *, ax: Axes | None = None) -> Axes:
         """The score to expect against the number of trials. See `stats.expected_best`."""
         curves, drawn = _sensitivity.expected_best(self._data), self._racers(settings=False)
-        canvas = _canvas(ax, len(drawn))
+        canvas = _canvas(ax, self._words)
         axes = canvas.axes[0]
         _fit_scale(axes, "y", curves.to_numpy())
         for racer in drawn:
@@ -59,19 +61,23 @@ class TuningPlots:
         costs, sign = interquartile_mean(costs), ranking.sign(data, self._metric)
         values, learned = data[argument].values, costs <= interquartile_mean(starts)
         drawn = [racer for racer in self._racers() if argument in swept[racer.name]]
-        canvas = _canvas(ax, len(drawn))
+        canvas = _canvas(ax, self._words)
         axes = canvas.axes[0]
         _fit_scale(axes, "x", values)
-        _fit_scale(axes, "y", sign * costs[learned & ~np.isnan(values)], 0.025 * len(drawn))
+        axis = _fit_scale(axes, "y", sign * costs[learned & ~np.isnan(values)])
         scores = np.where(learned, np.clip(sign * costs, *axes.get_ylim()), np.nan)
-        for row, racer in enumerate(drawn):
+        failures = []
+        for racer in drawn:
             own = lookup.entry_positions(data)[racer.name]
             own = own[np.argsort(values[own])]
             line = racer.line() | {"linestyle": ""} if len(swept[racer.name]) > 1 else racer.line()
             axes.plot(values[own], scores[own], marker=racer.marker, markersize=3.5, **line)
             axes.plot(values[racer.position], scores[racer.position], zorder=4, **racer.dot())
-            failed, height = values[own[~learned[own]]], 0.5 + sign * (0.485 - 0.02 * row)
-            edge: Any = {"transform": axes.get_xaxis_transform(), "markersize": 4}
+            if not learned[own].all():
+                failures.append((racer, values[own[~learned[own]]]))
+        rows: Any = axis._replace(sign=sign).failure_rows(axes, len(failures)) if failures else []
+        edge: Any = {"transform": axes.get_xaxis_transform(), "markersize": 4}
+        for (racer, failed), height in zip(failures, rows, strict=True):
             axes.plot(failed, np.full(len(failed), height), "x", color=racer.colour, **edge)
         title = f"{subject(data)}\nevery trial on {seeds} (×: ended worse than it began)"
         remarks = [""] * len(drawn)
@@ -102,16 +108,19 @@ class ComparisonPlots(TuningPlots):
         """Each entry's median and 95% interval, best on top, with every seed faintly behind.
 
         A cross at the edge is an entry that is off the scale, and a dot there has a perfect score.
+        Every second tier is shaded. See `Comparison.leaderboard` for what tiers mean.
         """
         board, scores = self._leaderboard(metric), self._scores(metric)
         looks = {racer.name: racer for racer in self._racers()}
-        axes = _canvas(ax, 1, size=(5.6, 1.5 + 0.62 * len(board))).axes[0]
+        words, (font, pitch) = self._words, ("medium", 0.62) if len(board) <= 8 else ("small", 0.4)
+        axes = _canvas(ax, words, size=(5.6, 1.5 + pitch * len(board))).axes[0]
         estimates = board[[scores.name, "low", "high"]].to_numpy()
         # An entry that never learned would squeeze the others into a corner.
         learned = ~board["note"].str.contains("never learned").to_numpy(bool)
         _fit_scale(axes, "x", estimates[learned] if learned.any() else estimates)
         left, right = axes.get_xlim()
         labels, notes = [], []
+        tiers = board["tier"].fillna(0).to_numpy(int)
         for row, (entry, (median, low, high)) in enumerate(
             zip(board.index, estimates, strict=True)
         ):
@@ -126,23 +135,27 @@ class ComparisonPlots(TuningPlots):
             is_perfect = median == (np.inf if scores.attrs["better"] == "higher" else -np.inf)
             mark = racer.dot() if is_perfect or left <= median <= right else racer.cross()
             axes.plot(np.clip(median, left, right), row, clip_on=False, zorder=4, **mark)
-            labels.append("\n".join(filter(None, [entry, racer.settings])))
+            labels.append(caption(racer, "", words))
             share, note = board.at[entry, "diverged"], board.at[entry, "note"]
-            lines = [cell(median), note, f"{share:.0%} diverged" if share else ""]
-            notes.append("\n".join(filter(None, lines)))
+            tier = f", tier {tiers[row]}" if tiers[row] else ", no tier"
+            score = cell(median) + tier * (len(board) > 1)
+            remark = ", ".join(filter(None, [note, f"{share:.0%} diverged" if share else ""]))
+            if tiers[row] % 2 and tiers.max() > 1:
+                axes.axhspan(row - 0.5, row + 0.5, color="#808080", alpha=0.12, linewidth=0)
+            notes.append("\n".join(filter(None, [score, remark])))
 
         beside = axes.secondary_yaxis("right")
         for side, texts in ((axes, labels), (beside, notes)):
-            side.set_yticks(range(len(board)), texts, parse_math=False)
+            side.set_yticks(range(len(board)), texts, fontsize=font, **words.style)
             side.tick_params(axis="y", length=0, pad=9)
         beside.spines["right"].set_visible(False)
-        axes.set_ylim(len(board) - 0.4, -0.6)
+        axes.set_ylim(len(board) - 0.5, -0.5)
         axes.grid(False, axis="y")
-        axes.set_xlabel(f"{scores.name} ({scores.attrs['better']} is better)", parse_math=False)
+        axes.set_xlabel(words(f"{scores.name} ({scores.attrs['better']} is better)"), **words.style)
         what = "median" if board["low"].isna().all() else "median and 95% interval"
         what = f"{what} over {counted(scores.sizes['seed'], 'fresh seed')}"
         what = "one run each: nothing is random" if scores.attrs["deterministic"] else what
-        axes.set_title(f"{subject(self._data)}\n{what}", parse_math=False)
+        axes.set_title(words(f"{subject(self._data)}\n{what}"), **words.style)
         if ax is None:
             figure: Any = axes.figure
             for side in (axes, beside):
@@ -151,10 +164,11 @@ class ComparisonPlots(TuningPlots):
         return axes
 
 
-class SuitePlots:
+class SuitePlots(Typesettable):
     """Pictures of a suite."""
 
     def __init__(self, any_tuning: TuningPlots, scores: Callable[[str | None], xr.DataArray]):
+        super().__init__(any_tuning._entries)
         self._drawn, self._scores = any_tuning._racers(settings=False), scores
 
     def profiles(
@@ -165,7 +179,9 @@ class SuitePlots:
         log: bool = False,
         ax: Axes | None = None,
     ) -> Axes:
-        """Dolan-Moré performance profiles, with each one's score. See `stats.performance_profile`.
+        """Dolan-Moré performance profiles, with each one's score, best first.
+
+        See `stats.performance_profile`.
 
         Args:
             max_ratio: Where the scores end, and a linear axis too.
@@ -177,13 +193,14 @@ class SuitePlots:
         end = max(max_ratio, 1.25 * profile.index[-1]) if log else max_ratio
         profile = profile.loc[:end].copy()
         profile.loc[end] = profile.iloc[-1]
-        canvas = _canvas(ax, len(self._drawn))
+        canvas = _canvas(ax, self._words)
         axes, remarks = canvas.axes[0], []
-        for place, racer in enumerate(self._drawn):
+        drawn = sorted(self._drawn, key=lambda racer: -areas.loc[racer.name].iloc[0])
+        for place, racer in enumerate(drawn):
             # Profiles often coincide, so earlier ones are wider, and markers take turns.
-            line: Any = racer.line() | {"linewidth": 3.6 - 2.2 * place / len(self._drawn)}
+            line: Any = racer.line() | {"linewidth": 3.6 - 2.2 * place / len(drawn)}
             axes.step(profile.index, profile[racer.name], where="post", label=racer.name, **line)
-            share = (place + 1) / (len(self._drawn) + 1)
+            share = (place + 1) / (len(drawn) + 1)
             at = end**share if log else 1 + (end - 1) * share
             axes.plot(at, profile[racer.name].loc[:at].iloc[-1], zorder=4, **racer.dot())
             score, low, high = areas.loc[racer.name]
@@ -195,7 +212,7 @@ class SuitePlots:
         axes.margins(x=0.01)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         return canvas.finish(
-            self._drawn,
+            drawn,
             remarks,
             title=f"Performance profiles on {counted(scores.sizes['problem'], 'problem')}",
             xlabel=f"{scores.name}, as a multiple of the best entry's",
@@ -203,16 +220,16 @@ class SuitePlots:
         )
 
 
-def _canvas(ax: Any, count: int, size: tuple[float, float] = (6.6, 4.6)) -> Canvas:
-    canvas = Canvas(ax, count, False, size)
+def _canvas(ax: Any, words: Words, size: tuple[float, float] = (6.6, 4.6)) -> Canvas:
+    canvas = Canvas(ax, 1, False, size, words)
     _scales.light_frame(canvas.axes[0])
     return canvas
 
 
-def _fit_scale(
-    axes: Axes, which: Literal["x", "y"], values: np.ndarray, room: float = 0.03
-) -> None:
-    """Fit an axis to the finite values, with a further share of `room` at each end."""
+def _fit_scale(axes: Axes, which: Literal["x", "y"], values: np.ndarray) -> _scales.Axis:
+    """Fit an axis to the finite values, with room at each end for their markers."""
     finite = values[np.isfinite(values)].astype(np.float64)
     finite = finite if len(finite) else np.array([0.0, 1.0])
-    _scales.fit(finite, finite.max(), sign=1).apply(axes, which, room)
+    axis = _scales.fit(finite, finite.max(), sign=1)
+    axis.apply(axes, which, room=0.03)
+    return axis

@@ -1,4 +1,4 @@
-"""What all pictures share: each entry's look and name, axes, panels and legends."""
+"""What all pictures share: each entry's look and name, axes and panels."""
 
 import math
 import textwrap
@@ -11,13 +11,14 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
-from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 
 from jaxrace._result import schema
 from jaxrace._result.ranking import ConfigChoice, select
 from jaxrace._result.schema import unfinished
 from jaxrace._values import cell, counted
+from jaxrace.plot import _legends
+from jaxrace.plot._words import Words
 
 Panels = Axes | Sequence[Axes] | np.ndarray
 
@@ -31,8 +32,6 @@ _COLOURS = (
 _MARKERS = "osD^vP<>pHd8"
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2)))
 _MOST_ARGUMENTS_SHOWN = 3
-_LEGEND_LINES = 20
-_LEGEND_SHARE = 0.25  # of the user's axes
 _CAPTION_WIDTH = 44
 
 
@@ -93,6 +92,12 @@ def racers(
     return drawn
 
 
+def end_mark(ax: Axes, zorder: float) -> Line2D:
+    """For the end of a line, which may lie on the edge of the axes, or nowhere."""
+    # While it is empty, the layout would take it to be in the figure's corner.
+    return ax.plot([], [], linestyle="", clip_on=False, in_layout=False, zorder=zorder)[0]
+
+
 def varies(data: xr.Dataset) -> bool:
     """Whether there are seeds, and they make a difference."""
     return data.sizes["seed"] > 1 and not data.attrs.get("deterministic")
@@ -115,44 +120,49 @@ def progress(data: xr.Dataset, positions: int | np.ndarray) -> str:
     return f"{marks.sum():,} of {counted(marks.size, 'run')} unfinished" if marks.any() else ""
 
 
-def captions(racers: Sequence[Racer], remarks: Sequence[str]) -> list[str]:
-    """Each racer's name over its settings and its remark, or beside them if that is too tall."""
-    parts = [
-        [text for text in (racer.name, racer.settings, remark) if text]
-        for racer, remark in zip(racers, remarks, strict=True)
-    ]
-    if sum(map(len, parts)) <= _LEGEND_LINES:
-        return ["\n".join([name, *map(_wrapped, rest)]) for name, *rest in parts]
-    return [f"{name} ({'; '.join(rest)})" if rest else name for name, *rest in parts]
+def caption(racer: Racer, remark: str, words: Words) -> str:
+    """A racer's name over its settings and its remark."""
+    return "\n".join(_wrapped(words(text)) for text in (racer.name, racer.settings, remark) if text)
 
 
 def _wrapped(text: str) -> str:
+    if len(text) <= _CAPTION_WIDTH or "$" in text:  # A formula cannot span lines.
+        return text
     return textwrap.fill(text, _CAPTION_WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def legend_of(
+    racers: Sequence[Racer], remarks: Sequence[str], keys: Sequence[Any], words: Words
+) -> _legends.Contents:
+    """The racers and further `keys`. Where names tell them apart, it may leave out settings."""
+    forms = [racers]
+    if len({racer.name for racer in racers}) == len(racers) and any(r.settings for r in racers):
+        forms.append([racer._replace(settings="") for racer in racers])
+    others = [words(key.get_label()) for key in keys]
+    wordings = [
+        [*(caption(*pair, words) for pair in zip(form, remarks, strict=True)), *others]
+        for form in forms
+    ]
+    return _legends.Contents([*(racer.key() for racer in racers), *keys], wordings, words.style)
 
 
 class _Layout(ConstrainedLayoutEngine):
     def execute(self, fig: Figure) -> Any:
-        # One go leaves a legend beside axes of fixed aspect hanging over the figure's edge.
-        if any(
-            ax.get_legend() and (ax.get_aspect() != "auto" or ax.name == "3d") for ax in fig.axes
-        ):
-            super().execute(fig)
-        return super().execute(fig)
+        # Room left round axes of fixed aspect would pass for a margin, and push text off the page.
+        aspects = {ax: ax.get_aspect() for ax in fig.axes if ax.name != "3d"}
+        for ax in aspects:
+            ax.set_aspect("auto")
+        try:
+            if any(ax.name == "3d" and ax.get_legend() for ax in fig.axes):
+                super().execute(fig)  # Those are always square, and need a second go instead.
+            return super().execute(fig)
+        finally:
+            for ax, aspect in aspects.items():
+                ax.set_aspect(aspect)
 
 
 def new_figure(size: tuple[float, float]) -> Figure:
     return plt.figure(figsize=size, layout=_Layout(w_pad=0.08, h_pad=0.08))
-
-
-def write_legend(owner: Any, handles: Sequence[Any], labels: Sequence[str], **style: Any) -> Legend:
-    """A legend for a figure or axes, with its labels as they are and never as formulas."""
-    legend = owner.legend(handles, labels, **style)
-    legend.set_zorder(10)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    for patch in legend.get_patches():  # A swatch may have the colour of the background.
-        patch.set(edgecolor=plt.rcParams["text.color"], linewidth=0.5)
-    return legend
 
 
 class Canvas:
@@ -164,8 +174,10 @@ class Canvas:
         count: int,
         panels: bool,
         size: tuple[float, float],
+        words: Words,
         projection: str | None = None,
     ) -> None:
+        self._words = words
         self._panels, self._is_ours = panels, ax is None
         self._columns = 1
         needed = count if panels else 1
@@ -202,83 +214,35 @@ class Canvas:
         ylabel: str,
         keys: Sequence[Any] = (),
     ) -> Any:
-        """Write all text, as it is and never as a formula, and return the axes for the user.
+        """Write all text, and return the axes for the user.
 
         `remarks` go under the racers' names, and `keys` are further artists for the legend.
         """
+        words, style = self._words, self._words.style
         for i, ax in enumerate(self.axes):
             if not self._is_ours or i >= len(self.axes) - self._columns:
-                ax.set_xlabel(xlabel, parse_math=False)
+                ax.set_xlabel(words(xlabel), **style)
             if not self._is_ours or i % self._columns == 0:
-                ax.set_ylabel(ylabel, parse_math=False)
+                ax.set_ylabel(words(ylabel), **style)
         if not self._panels:
             size = "large" if self._is_ours else "medium"
-            self.axes[0].set_title(title, fontsize=size, parse_math=False)
-            self._legend(racers, remarks, keys)
+            self.axes[0].set_title(words(title), fontsize=size, **style)
+            place = _legends.outside if self._is_ours else _legends.within
+            place(self.axes[0], legend_of(racers, remarks, keys, words))
             return self.axes[0]
         for ax, racer, remark in zip(self.axes, racers, remarks, strict=True):
-            ax.set_title(captions([racer], [remark])[0], fontsize="medium", parse_math=False)
+            ax.set_title(caption(racer, remark, words), fontsize="medium", **style)
+        figure: Any = self.axes[0].figure
         if self._is_ours:
-            figure: Any = self.axes[0].figure
-            figure.suptitle(title, parse_math=False)
+            figure.suptitle(words(title), **style)
             lines = max(ax.get_title().count("\n") for ax in self.axes)
             lines = title.count("\n") + lines * math.ceil(len(self.axes) / self._columns)
             figure.set_figheight(figure.get_figheight() + 0.2 * lines)
-        self._shared_legend(keys)
-        return np.array(self.axes, object)
-
-    def _shared_legend(self, keys: Sequence[Any]) -> None:
-        labels = [key.get_label() for key in keys]
         if keys and self._is_ours:
-            figure: Any = self.axes[0].figure
-            fitting = int(figure.get_figwidth() / (0.6 + 0.075 * max(map(len, labels)))) or 1
-            rows = math.ceil(len(keys) / fitting)
-            place = {"loc": "outside lower center", "ncols": math.ceil(len(keys) / rows)}
-            write_legend(figure, keys, labels, frameon=False, columnspacing=1.2, **place)
-            figure.set_figheight(figure.get_figheight() + 0.25 * rows)
+            _legends.under_panels(figure, legend_of([], [], keys, words))
         elif keys:
-            write_legend(self.axes[-1], keys, labels, loc="upper right", fontsize="small")
-
-    def _legend(self, racers: Sequence[Racer], remarks: Sequence[str], keys: Sequence[Any]) -> None:
-        ax = self.axes[0]
-
-        def write(labels: Sequence[str], **style: Any) -> Any:
-            return write_legend(
-                ax,
-                [*(racer.key() for racer in racers), *keys],
-                [*labels, *(key.get_label() for key in keys)],
-                ncols=math.ceil(len(labels) / _LEGEND_LINES),
-                **style,
-            )
-
-        if self._is_ours:
-            gap = 0.15 if ax.name == "3d" else 0.02  # Its height may be labelled on the right.
-            legend = write(
-                captions(racers, remarks),
-                fontsize="medium" if len(racers) <= 8 else "small",
-                handlelength=2.8,
-                frameon=False,
-                loc="upper left",
-                bbox_to_anchor=(1 + gap, 1),
-                borderaxespad=0,
-            )
-            figure: Any = ax.figure
-            width = legend.get_window_extent().width / figure.dpi
-            figure.set_figwidth(figure.get_figwidth() + width + 0.3)
-            return
-        # The user's figure may have no room beside the axes, so the legend must be small.
-        box = write(
-            captions(racers, remarks), fontsize="small", markerscale=0.8
-        ).get_window_extent()
-        if box.width * box.height > _LEGEND_SHARE * ax.bbox.width * ax.bbox.height:
-            bare = [racer._replace(settings="") for racer in racers]
-            names = [racer.name for racer in racers]
-            are_distinct = len(set(names)) == len(names)
-            write(
-                captions(bare if are_distinct else racers, remarks),
-                fontsize="x-small",
-                markerscale=0.7,
-            )
+            _legends.within(self.axes[-1], legend_of([], [], keys, words))
+        return np.array(self.axes, object)
 
 
 def subject(data: xr.Dataset) -> str:

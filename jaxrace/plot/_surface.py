@@ -9,7 +9,8 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxrace._result.landscape import Landscape
 from jaxrace.plot import _paths
-from jaxrace.plot._paths import Relief, Scene, Tracks
+from jaxrace.plot._ground import Relief, level_text
+from jaxrace.plot._paths import Scene, Tracks
 from jaxrace.plot._style import Canvas, Racer
 from jaxrace.plot._window import inside
 
@@ -25,8 +26,8 @@ _VIEWS = [(up, turn) for up in (40, 50, 60) for turn in (-60, -120, -30, -150, 3
 
 
 def draw(scene: Scene, log: bool | None, panels: bool, ax: Any) -> Any:
-    data, racers, tracks, landscape, window = scene
-    if landscape is None:
+    data, racers, tracks, landscape, window, words = scene
+    if landscape is None or tracks.is_graph:
         raise ValueError(
             "Only a function of two real coordinates has a surface, and a file holds those of at "
             "most 36 problems. `paths` draws any two coordinates without one."
@@ -43,16 +44,18 @@ def draw(scene: Scene, log: bool | None, panels: bool, ax: Any) -> Any:
         loss = np.where(np.isfinite(loss), np.clip(loss, least, most), np.nan)
         return loss if relief is None else np.ma.filled(relief.height(loss), np.nan)
 
-    canvas = Canvas(ax, len(racers), panels, size=(6.6, 5.6), projection="3d")
+    canvas = Canvas(ax, len(racers), panels, (6.6, 5.6), words, projection="3d")
     losses = data["loss"].values[[racer.position for racer in racers], tracks.seeds[0]]
     view = _clearest_view(tracks.points[:, 0], landscape, heights(landscape.loss))
     all_axes: Any = canvas.axes
     for axes in all_axes:
         keys = _draw_surface(axes, landscape, heights)
         if relief is not None:
-            ticks = _round_losses(relief, most)
-            axes.set_zticks(heights(ticks), [f"{tick:g}" for tick in ticks])
-        axes.set_zlabel("loss" if relief is None else "loss (log scale)", labelpad=8)
+            ticks = relief.levels(3)
+            axes.set_zticks(heights(ticks), list(map(level_text, ticks)))
+        axes.set_zlabel(
+            words("loss" if relief is None else "loss (log scale)"), labelpad=8, **words.style
+        )
         axes.view_init(*view)
         axes.set_box_aspect((1, 1, _TALL), zoom=0.82 if panels else 0.97)
         if inside(start := tracks.points[0, 0, 0], window):
@@ -143,10 +146,3 @@ def _clearest_view(paths: np.ndarray, landscape: Landscape, height: np.ndarray) 
         return round(10 * (is_blocked & is_over_ground).any(axis=0).sum() / (len(points) or 1))
 
     return min(_VIEWS, key=hidden)
-
-
-def _round_losses(relief: Relief, most: float) -> np.ndarray:
-    """About five round values of the loss that lie well apart on a logarithmic surface."""
-    even = np.geomspace(relief.offset, most - relief.least + relief.offset, 6)[:-1]
-    losses, unit = relief.least + even - relief.offset, 10 ** np.floor(np.log10(even))
-    return np.unique(np.round(losses / unit) * unit + 0.0)

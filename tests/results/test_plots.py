@@ -193,8 +193,6 @@ def test_paths_in_other_than_two_real_dimensions():
     assert not has_contours(ax)
     ax = draw(race([[3 + 4j], [1 + 2j]]), "paths")
     assert line(ax, "a").get_xydata().tolist() == [[3, 4], [1, 2]]
-    with pytest.raises(ValueError, match="two coordinates"):
-        race([[1.0], [2.0]]).plot.paths()
 
 
 def test_mistakes_are_explained_before_a_figure_opens():

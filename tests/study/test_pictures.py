@@ -54,3 +54,14 @@ def test_profiles_draw_the_shares(race):
     ax = jaxrace.compare({"p": PROBLEM, "q": PROBLEM}, entries, steps=5).plot.profiles()
     assert lines(ax)["b"].get_xydata().tolist() == [[1, 0], [2.5, 1], [4, 1]]
     assert "score 0.50" in ax.get_legend().texts[1].get_text()
+
+
+def test_the_leaderboard_shows_tiers_and_can_be_typeset(race):
+    levels = {"a": 1, "twin": 1, "b": 20, "c": 40, "lost": np.inf}
+    entries = {n: constant(lambda seed, x=x: x + 0.1 * noise(seed)) for n, x in levels.items()}
+    ax = jaxrace.compare(PROBLEM, entries, steps=5).plot.typeset({"b": "$b$"}).leaderboard()
+    notes = [label.get_text().split("\n")[0] for label in ax.child_axes[0].get_yticklabels()]
+    assert [note.split(", ")[1] for note in notes[:4]] == ["tier 1", "tier 1", "tier 2", "tier 3"]
+    assert [band.get_y() + 0.5 for band in ax.patches] == [0, 1, 3]
+    label = ax.get_yticklabels()[2]
+    assert (label.get_text(), label.get_parse_math()) == ("$b$", True)
