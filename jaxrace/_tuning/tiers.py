@@ -23,6 +23,8 @@ MEAN_RANK = (
     "Entries are ranked on every fresh seed of every problem. One beats another if its mean rank "
     "is lower by more than chance, and it wins more of their verdicts than it loses."
 )
+# Mean ranks that are equal may differ in their last bits.
+_ROUNDING = 1e-9
 
 
 class Standing(NamedTuple):
@@ -65,27 +67,23 @@ def of_suite(scores: Sequence[xr.DataArray], standings: Sequence[Standing]) -> p
     # Comparisons that were made apart may differ in their entries and their number of seeds.
     entries = [x for x in standings[0].beats if all(x in each.beats for each in standings)]
     seeds = min(part.sizes["seed"] for part in scores)
-    signs = [1 if part.attrs["better"] == "lower" else -1 for part in scores]
-    parts = [part.sel(entry=entries).values[:, :seeds] for part in scores]
+    costs = [
+        part.sel(entry=entries).values[:, :seeds] * (1 if part.attrs["better"] == "lower" else -1)
+        for part in scores
+    ]
     is_random = not all(part.attrs["deterministic"] for part in scores)
-    costs = xr.DataArray(
-        np.stack(parts, axis=1) * np.array(signs)[:, None],
-        {"entry": entries},
-        ("entry", "problem", "seed"),
-        attrs={"deterministic": not is_random},
-    )
-    table = mean_rank(costs)
+    ranks = seed_ranks(np.stack(costs))
+    table = mean_rank(ranks, pd.Index(entries, name="entry"), is_random)
+    ranks = ranks[list(map(entries.index, table.index))]
     entries, means = list(table.index), table["mean_rank"].to_numpy()
 
     # Seeds alone would part two entries that differ only by rounding or by luck in tuning.
     wins = sum(each.beats.loc[entries, entries].to_numpy(int) for each in standings)
     beats = (means[:, None] < means) & (wins > np.transpose(wins))
     if is_random:
-        # The nth seeds of all problems make one sample, whether or not problems share their seeds.
-        ranks = seed_ranks(costs.sel(entry=entries).values).sum(axis=1)
         for i, j in np.argwhere(beats):
             gap = paired_difference(ranks[i], ranks[j], confidence_among(len(entries)))
-            beats[i, j] = gap.high < 0
+            beats[i, j] = gap.high < -_ROUNDING
     is_judged = np.any([each.is_judged[entries] for each in standings], axis=0)
     return table.assign(**_columns(beats, is_judged, range(len(entries))))
 

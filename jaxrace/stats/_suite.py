@@ -1,4 +1,4 @@
-"""Statistics across problems, with intervals from resampling each problem's seeds."""
+"""Statistics across problems, with intervals over each problem's seeds."""
 
 from collections.abc import Callable, Hashable
 
@@ -100,20 +100,23 @@ def probability_of_improvement(
 
 
 def seed_ranks(costs: np.ndarray) -> np.ndarray:
-    """The rank of each (entry, problem, seed) cost among the entries. Ties share their mean."""
+    """From (problem, entry, seed) costs: each entry's rank on each seed, averaged over problems.
+
+    The nth seeds of all problems make one sample, whether or not the problems share their seeds.
+    """
     from scipy.stats import rankdata
 
-    return rankdata(costs, axis=0)
+    return rankdata(costs, axis=1).mean(axis=0)
 
 
-def mean_rank(scores: ArrayLike, *, confidence: float = 0.95, seed: int = 0) -> pd.DataFrame:
-    """Each entry's rank on one seed of one problem, averaged over both. Rows are best first.
+def mean_rank(ranks: np.ndarray, entries: pd.Index, is_random: bool) -> pd.DataFrame:
+    """The mean of each entry's `seed_ranks`, and Student's 95% interval. Rows are best first."""
+    from scipy.special import stdtrit
 
-    Scores need not be positive, nor on one scale.
-    """
-    entries, costs = _costs(scores)
-    ranks = seed_ranks(costs)
-    estimates = _bootstrap(lambda own: own.mean(axis=(-2, -1)), ranks, scores, confidence, seed)
+    mean, seeds, margin = ranks.mean(axis=1), ranks.shape[1], np.nan
+    if is_random and seeds >= FEWEST_SEEDS:
+        margin = stdtrit(seeds - 1, 1 - tail(0.95)) * ranks.std(axis=1, ddof=1) / np.sqrt(seeds)
+    estimates = np.clip([mean, mean - margin, mean + margin], 1, len(entries))
     return _table("mean_rank", entries, estimates, True)
 
 

@@ -161,11 +161,9 @@ def test_the_standing_is_the_mean_rank_with_scipys_interval(race):
     standing, scores = suite.standing(), suite.scores()
     ranks = (scores.rename(entry="other") <= scores).sum("other")
     for entry, own in standing.iterrows():
-        strata = ranks.sel(entry=entry).transpose("problem", "seed").values
-        assert own["mean_rank"] == pytest.approx(strata.mean())
-        error = np.sqrt(strata.var(axis=1, ddof=1).sum() / 16) / 3
-        expected = scipy.stats.t.interval(0.95, 15, strata.mean(), error)
-        assert [own["low"], own["high"]] == pytest.approx(expected, abs=0.03)
+        sample = ranks.sel(entry=entry).mean("problem").values
+        ends = scipy.stats.ttest_1samp(sample, 0).confidence_interval()
+        assert own.iloc[:3].tolist() == pytest.approx([sample.mean(), *np.clip(ends, 1, 3)])
     assert standing["tier"].to_dict() == {"a": 1, "b": 1, "c": 2}
     assert repr(suite).index("mean_rank") < repr(suite).index("On each problem")
     assert "mean_rank" in suite._repr_html_()
