@@ -1,18 +1,15 @@
 """What the report of a race, a tuning, a comparison or a suite holds."""
 
-import collections
-import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from xml.etree.ElementTree import Element
 
 import pandas as pd
-import xarray as xr
 
-from jaxrace._report import page, pictures, settings
+from jaxrace._report import gallery, page, paper, settings
+from jaxrace._report.markup import Number
 from jaxrace._report.page import Content, tag
-from jaxrace._report.pictures import Picture
 from jaxrace._result import lookup, schema
 from jaxrace._result.display import Summary, readable
 from jaxrace._result.files import PathLike
@@ -22,105 +19,103 @@ if TYPE_CHECKING:
     from jaxrace._result.result import Result
     from jaxrace._tuning.studies import Comparison, Suite, Tuning
 
-# These keep a report to a few seconds and megabytes. The page says what they leave out.
-_MOST_PROBLEMS, _MOST_PICTURES, _MOST_VERDICTS, _MOST_DRAWN = 20, 20, 2500, 20
-_MOST_OF_A_KIND = 3
+# These keep a report to a few seconds and megabytes. The problems share the last two.
+_MOST_PROBLEMS, _MOST_PICTURES, _MOST_VERDICTS = 20, 20, 2500
+_STARTS_SHOWN = 3
 
-_NO_VERDICT = (
-    "A race ranks these configurations, and does not say whether a gap is more than chance. "
-    "jaxrace.compare does."
+_OF_RACES = (
+    "Scores are interquartile means over seeds. A race does not say whether a gap is more than "
+    "chance; jaxrace.compare does."
 )
 
 
 def of_race(result: "Result", path: PathLike) -> None:
+    page.check(path)
     data, count = result.data, result.data.sizes.get("problem", 1)
-    summary = result._summary(_MOST_PROBLEMS)
-    summary = summary._replace(remarks=[*summary.remarks, _NO_VERDICT])
     if count == 1:
-        drawn = _pictures([*_of_runs(result), *_of_sweeps(result), *_of_starts(result)])
-        body = [_player(result), drawn, _over_steps(result)]
-        body = [_section("h2", "Pictures", body[:2]), body[2]]
+        shown, drawn = 1, gallery.of_race(result, None, _MOST_PICTURES)
+        body = [_section("h2", "Pictures", drawn), _over_steps(result)]
     else:
-        labels = data.indexes["problem"][:_MOST_PROBLEMS]
-        basins = _pictures(_of_starts(result))
-        # The basins sum up a sweep over starts, of which the first few are then examples enough.
-        labels = labels if basins is None else labels[:_MOST_OF_A_KIND]
-        sections = [_problem_of_race(result, x, _MOST_PICTURES // len(labels)) for x in labels]
-        body = [
-            _section("h2", "Pictures", [basins]),
-            _section("h2", "On each problem", [*sections, *_left_out(count, len(labels))]),
-        ]
+        # Basins sum up a sweep over starts, of which the first few are then examples enough.
+        basins = gallery.of_starts(result)
+        shown = min(count, _STARTS_SHOWN if basins else _MOST_PROBLEMS)
+        share = 2 if basins else _MOST_PICTURES // shown
+        each = [_problem_of_race(result, x, share) for x in data.indexes["problem"][:shown]]
+        body = [_section("h2", "Pictures", basins), _on_each_problem(each, count)]
+    summary = result._summary(shown)
+    summary = summary._replace(remarks=[*summary.remarks, _OF_RACES])
     how = _settings("h2", settings.of_runs(data), settings.of_entries(data, None))
     page.write(path, summary.headline, [_summary(summary), body, how])
 
 
 def of_tuning(tuning: "Tuning", path: PathLike) -> None:
-    summary = tuning._summary()
-    drawn = _section("h2", "Pictures", [_pictures(_of_trials(tuning))])
-    entries = settings.of_entries(tuning.data, tuning._best)
-    how = _settings("h2", settings.of_runs(tuning.data), entries)
-    page.write(path, summary.headline, [_summary(summary), drawn, how])
-
-
-def of_comparison(study: "Comparison", path: PathLike) -> None:
-    content = _comparison(study, "h2", _MOST_PICTURES, _MOST_VERDICTS, _player(study.result))
-    page.write(path, study._summary().headline, content)
-
-
-def of_suite(suite: "Suite", path: PathLike) -> None:
-    summary, names = suite._summary(), list(suite)[:_MOST_PROBLEMS]
-    profiles = _pictures([Picture("Performance profiles", suite.plot.profiles)])
-    shares = (_MOST_PICTURES // len(names), _MOST_VERDICTS // len(names))
-    sections = []
-    for name in names:
-        found = suite[name].warnings
-        title = [name, tag("small", counted(len(found), "warning")) if found else None]
-        own = tag("p", suite[name]._summary().headline)
-        sections.append(page.folded(title, own, _comparison(suite[name], "h3", *shares)))
-    overall = summary._replace(warnings=()) if summary.details else None
+    page.check(path)
+    summary, entries = tuning._summary(), settings.of_entries(tuning.data, tuning._best)
     content = [
-        overall and _summary(overall),
-        profiles,
-        _section("h2", "On each problem", [*sections, *_left_out(len(suite), len(names))]),
+        _summary(summary),
+        _section("h2", "Pictures", gallery.of_tuning(tuning)),
+        _settings("h2", settings.of_runs(tuning.data), entries),
     ]
     page.write(path, summary.headline, content)
 
 
-def _comparison(
-    study: "Comparison", level: str, most_pictures: int, most_verdicts: int, player: Content = None
-) -> Content:
-    result, tuning, summary = study.result, study.tuning, study._summary()
-    entries = list(study.leaderboard().index)
-    board = Picture("Leaderboard", functools.partial(_board, study), 1.3 + 0.33 * len(entries))
-    curves, *paths = _of_runs(result)
-    wanted = [board, curves, *paths, *_of_trials(tuning)][len(entries) > 2 * _MOST_DRAWN :]
+def of_comparison(study: "Comparison", path: PathLike) -> None:
+    page.check(path)
+    page.write(path, study._headline(), _comparison(study, "h2", 1))
+
+
+def of_suite(suite: "Suite", path: PathLike) -> None:
+    page.check(path)
+    summary, shown = suite._summary(), dict(itertools.islice(suite.items(), _MOST_PROBLEMS))
+    each = [
+        page.folded(
+            [name, " ", tag("small", counted(len(x.warnings), "warning")) if x.warnings else None],
+            tag("p", x._headline()),
+            _comparison(x, "h3", len(shown)),
+        )
+        for name, x in shown.items()
+    ]
+    found = page.folded(counted(len(summary.warnings), "warning"), page.bullets(summary.warnings))
+    content = [
+        _summary(summary._replace(warnings=())),
+        tag("aside", found) if summary.warnings else None,
+        _side_by_side(shown, suite.standing().index) if summary.details else None,
+        gallery.of_suite(suite),
+        _on_each_problem(each, len(suite)),
+    ]
+    page.write(path, summary.headline, content)
+
+
+def _comparison(study: "Comparison", level: str, among: int) -> Content:
+    """One of so many comparisons on a page."""
+    result, tuning = study.result, study.tuning
+    runs = settings.of_runs(result.data, tuning.data)
     return [
-        _summary(summary),
-        _section(level, "Verdicts", _verdicts(study, entries, most_verdicts)),
-        _section(level, "Pictures", [player, _pictures(wanted, most_pictures)]),
+        _summary(study._summary()),
+        _section(level, "Verdicts", _verdicts(study, _MOST_VERDICTS // among)),
+        _section(level, "Pictures", gallery.of_comparison(study, _MOST_PICTURES // among)),
         _over_steps(result),
-        _settings(
-            level,
-            settings.of_runs(result.data, tuning.data),
-            settings.of_entries(tuning.data, tuning._best),
-        ),
+        _settings(level, runs, settings.of_entries(tuning.data, tuning._best)),
     ]
 
 
 def _problem_of_race(result: "Result", problem: Any, most_pictures: int) -> Element:
-    wanted = itertools.chain(_of_runs(result, problem), _of_sweeps(result, problem))
-    title = problem if isinstance(problem, str) else f"Problem {problem}"
-    return page.folded(title, _pictures(wanted, most_pictures), _over_steps(result, problem))
+    title = [problem if isinstance(problem, str) else f"Problem {problem}", " "]
+    return page.folded(
+        [title, tag("small", settings.of_problem(lookup.one_problem(result.data, problem)))],
+        gallery.of_race(result, problem, most_pictures),
+        _over_steps(result, problem),
+    )
+
+
+def _on_each_problem(sections: list[Element], problems: int) -> Content:
+    left_out = f"These are the first {len(sections)} of {problems:,} problems."
+    said = page.notes([left_out] * (problems > len(sections)))
+    return _section("h2", "On each problem", [*said, *sections])
 
 
 def _section(level: str, title: str, content: Sequence[Content]) -> Content:
-    return [tag(level, title), content] if any(x is not None for x in content) else None
-
-
-def _left_out(problems: int, shown: int) -> list[Element]:
-    return page.notes(
-        [f"These are the first {shown} of {problems:,} problems."] * (problems > shown)
-    )
+    return [tag(level, title), content] if content else None
 
 
 def _summary(summary: Summary) -> Content:
@@ -135,38 +130,49 @@ def _summary(summary: Summary) -> Content:
 def _leaderboard(board: pd.DataFrame) -> Element:
     cells = readable(board)
     # A phone shows only the first few columns.
-    return page.table(cells[sorted(cells, key=lambda name: name != "tier")], "Leaderboard")
+    columns = sorted(cells, key=lambda name: name not in ("tier", "beaten_by"))
+    return page.table(cells[columns], "Leaderboard")
 
 
-def _verdicts(study: "Comparison", entries: list[str], most: int) -> list[Content]:
+def _side_by_side(studies: Mapping[str, "Comparison"], entries: pd.Index) -> Content:
+    def shown(score: str | Number) -> Content:
+        if isinstance(score, str):
+            return score
+        return [tag("strong", score.text) if score.is_bold else score.text, "†" * score.is_marked]
+
+    boards = {name: study.leaderboard() for name, study in studies.items()}
+    table = page.table(paper.by_problem(boards, entries).map(shown), "Scores")
+    ways = dict.fromkeys(study._way(None) for study in studies.values())
+    return _section("h2", "Scores", [table, page.notes([" ".join([paper.BY_PROBLEM, *ways])])])
+
+
+def _verdicts(study: "Comparison", most: int) -> list[Content]:
     """Who beats whom at a glance, and then each pair's sentence."""
-    if len(entries) < 2:
-        return []
-    verdicts, pairs = study._standing().verdicts, list(itertools.combinations(entries, 2))
+    entries, beats = list(study.leaderboard().index), study._standing().beats
+    pairs, judge = list(itertools.combinations(entries, 2)), study._judge()
+
+    def sentences(title: str, pairs: Iterable[tuple[str, str]]) -> Element:
+        return page.folded(title, page.bullets(str(judge.verdict(*pair)) for pair in pairs))
 
     def mark(a: str, b: str) -> Content:
-        if a == b:
-            return ""
-        marks = {a: ("won", "▲"), b: ("lost", "▼"), None: ("open", "·")}
-        kind, sign = marks[verdicts[a, b].winner]
-        return tag("span", sign, class_=kind)
+        if beats.at[a, b]:
+            return [tag("span", "▲", class_="won")]
+        return [tag("span", "▼", class_="lost")] if beats.at[b, a] else "·"
 
-    def sentences(pairs: Iterable[tuple[str, str]]) -> Element:
-        return page.bullets(str(study_verdict) for study_verdict in map(verdicts.get, pairs))
-
-    if len(entries) == 2:
-        return [sentences(pairs)]
-    neighbours = page.folded("Each against the next", sentences(itertools.pairwise(entries)))
+    if len(pairs) < 2:  # The one verdict is under the leaderboard.
+        return []
     if len(pairs) > most:
-        return [*page.notes([f"The {len(pairs):,} pairs are too many to list."]), neighbours]
+        said = page.notes([f"The {len(pairs):,} pairs are too many to list."])
+        return [said, sentences("Each entry against the next", itertools.pairwise(entries))]
     grid = pd.DataFrame(
-        {place: pd.Series({a: [mark(a, b)] for a in entries}) for place, b in enumerate(entries, 1)}
+        [["" if a == b else mark(a, b) for b in entries] for a in entries],
+        pd.Index([f"{place}. {entry}" for place, entry in enumerate(entries, 1)], name="entry"),
+        range(1, len(entries) + 1),
     )
-    grid.index = pd.Index([f"{i}. {entry}" for i, entry in enumerate(entries, 1)], name="entry")
     return [
         page.table(grid, "Verdicts", "pairs"),
-        page.notes(["▲ The row beats the column. ▼ It loses. · Cannot tell."]),
-        page.folded(f"All {len(pairs):,} verdicts, with their reasons", sentences(pairs)),
+        page.notes(["▲: the row beats the column. ▼: it loses. A dot: cannot tell."]),
+        sentences(f"All {len(pairs):,} verdicts, with their reasons", pairs),
     ]
 
 
@@ -174,7 +180,7 @@ def _over_steps(result: "Result", problem: Any = None) -> Content:
     data = lookup.one_problem(result.data, problem)
     if schema.unfinished(data).any():
         return None
-    title = f"{schema.default_metric(data)} by step"
+    title = f"Table of {schema.default_metric(data)} by step"
     table = result.table(problem=problem).T.map(cell).rename(columns="{:,}".format)
     remark = "Each entry's best configuration: the interquartile mean over its seeds."
     return page.folded(title, page.table(table, title), page.notes([remark]))
@@ -183,67 +189,3 @@ def _over_steps(result: "Result", problem: Any = None) -> Content:
 def _settings(level: str, runs: Mapping[str, str], entries: Mapping[str, list[str]]) -> Content:
     lists = [{name: [value] for name, value in runs.items()}, entries]
     return _section(level, "Settings and versions", [page.definitions(x) for x in lists if x])
-
-
-def _pictures(wanted: Iterable[Picture], most: int = _MOST_PICTURES) -> Element | None:
-    """The first so many of these that apply."""
-    drawn = (figure for figure in map(pictures.still, wanted) if figure is not None)
-    figures = list(itertools.islice(drawn, most))
-    return tag("div", figures, class_="pictures") if figures else None
-
-
-def _board(study: "Comparison", ax: Any) -> None:
-    """Without the settings and notes, for which the table has room and a phone has not."""
-    study.plot.leaderboard(ax=ax)
-    ax.set_yticks(ax.get_yticks(), study.leaderboard().index, parse_math=False)
-    for beside in list(ax.child_axes):
-        beside.remove()
-
-
-def _is_plane(data: xr.Dataset) -> bool:
-    return "params" in data and data.sizes["coordinate"] == 2
-
-
-def _player(result: "Result") -> Content:
-    return pictures.player(result.plot.animate) if _is_plane(result.data) else None
-
-
-def _of_runs(result: "Result", problem: Any = None) -> Iterator[Picture]:
-    plot, data = result.plot, lookup.one_problem(result.data, problem)
-    first = schema.default_metric(data)
-    curves = functools.partial(plot.curves, problem=problem)
-    yield Picture(f"Curves of {first}", curves)
-    if _is_plane(data):
-        yield Picture("Paths", functools.partial(plot.paths, problem=problem))
-    others = [x for x in schema.curve_names(data) if x != first and data[x].ndim == 3]
-    for metric in others[: 2 * _MOST_OF_A_KIND]:
-        yield Picture(f"Curves of {metric}", functools.partial(curves, metric=metric))
-
-
-def _of_sweeps(result: "Result", problem: Any = None) -> Iterator[Picture]:
-    plot, swept = result.plot, schema.swept_arguments(result.data)
-    for name in _commonest(swept):
-        draw = functools.partial(plot.sensitivity, x=name, problem=problem)
-        yield Picture(f"Sensitivity to {name}", draw)
-    for entry in [entry for entry, names in swept.items() if len(names) > 1][:_MOST_OF_A_KIND]:
-        yield Picture(
-            f"Heat map of {entry}", functools.partial(plot.heatmap, entry, problem=problem)
-        )
-
-
-def _of_starts(result: "Result") -> Iterator[Picture]:
-    for entry in list(schema.swept_arguments(result.data))[: 2 * _MOST_OF_A_KIND]:
-        yield Picture(f"Basins of {entry}", functools.partial(result.plot.basins, entry))
-
-
-def _of_trials(tuning: "Tuning") -> Iterator[Picture]:
-    if names := _commonest(schema.swept_arguments(tuning.data)):
-        yield Picture("Tuning curves", tuning.plot.tuning_curves)
-    for name in names:
-        yield Picture(f"Trials by {name}", functools.partial(tuning.plot.trials, name))
-
-
-def _commonest(swept: Mapping[str, list[str]]) -> list[str]:
-    """The arguments that the most entries sweep."""
-    counts = collections.Counter(name for names in swept.values() for name in names)
-    return [name for name, _ in counts.most_common(_MOST_OF_A_KIND)]

@@ -5,8 +5,10 @@ A page is a tree of elements, so text is escaped where the tree is written out a
 
 import base64
 import hashlib
+import re
 from collections.abc import Iterable, Mapping
 from importlib import resources
+from pathlib import Path
 from typing import Any, TypeAlias
 from xml.etree.ElementTree import Element, tostring
 
@@ -41,7 +43,9 @@ def _fill(element: Element, content: Content) -> None:
 def table(cells: pd.DataFrame, title: str, kind: str = "numbers") -> Element:
     """A table of text or elements. It scrolls sideways, if need be, under its first column."""
     labels = cells.index.to_frame(index=False).astype(str)
-    head = tag("tr", (tag("th", str(name), scope="col") for name in [*labels, *cells.columns]))
+    head = tag(
+        "tr", (tag("th", _breakable(str(name)), scope="col") for name in [*labels, *cells.columns])
+    )
     rows = (
         tag(
             "tr", (tag("th", tag("span", x), scope="row") for x in own), (tag("td", x) for x in row)
@@ -50,6 +54,11 @@ def table(cells: pd.DataFrame, title: str, kind: str = "numbers") -> Element:
     )
     whole = tag("table", tag("thead", head), tag("tbody", rows), class_=kind)
     return tag("div", whole, class_="scroll", role="region", aria_label=title, tabindex=0)
+
+
+def _breakable(name: str) -> Content:
+    """A heading that may wrap after its underscores."""
+    return [[part, tag("wbr")] for part in re.split("(?<=_)", name)]
 
 
 def definitions(terms: Mapping[str, Iterable[str]]) -> Element:
@@ -70,6 +79,13 @@ def bullets(items: Iterable[Content]) -> Element:
 
 def folded(title: Content, *content: Content) -> Element:
     return tag("details", tag("summary", title), content)
+
+
+def check(path: files.PathLike) -> None:
+    """Refuse a path before anything is drawn. A slip must not replace saved runs with a page."""
+    files.destination(path, "report.html")
+    if Path(path).suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"A report is HTML, so its name must end in .html, unlike {str(path)!r}.")
 
 
 def write(path: files.PathLike, headline: str, content: Content) -> None:

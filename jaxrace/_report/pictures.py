@@ -39,29 +39,35 @@ class Picture(NamedTuple):
     caption: str
     draw: Callable[..., object]
     height: float = _HEIGHT
+    is_map: bool = False  # Its colours are values, so dark mode must leave them alone.
 
 
-def still(picture: Picture) -> Element | None:
+def still(picture: Picture) -> list[Element]:
+    """A figure, or nothing if the picture does not apply."""
     with _plain_style():
         canvas = _canvas(_WIDTH, picture.height, _DPI)
         ax = canvas.figure.add_subplot()
         try:
             picture.draw(ax=ax)
         except ValueError:
-            return None
+            return []
         caption, legend = _take_title(ax, picture.caption), _take_legend(canvas.figure)
         canvas.draw()
     pixels = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
     image = _image(pixels, picture.caption, quality=85, method=2)
-    return tag("figure", caption, image, legend)
+    return [tag("figure", caption, image, legend, class_="map" if picture.is_map else "lines")]
 
 
-def player(animate: Callable[..., Any]) -> Element:
-    """What `plot.animate` draws, with a button and a scrubber. See player.js."""
+def player(animate: Callable[..., Any]) -> list[Element]:
+    """What `plot.animate` draws, if that applies, with a button and a scrubber. See player.js."""
     with _plain_style(), tempfile.TemporaryDirectory() as folder:
         figure = _canvas(2 * _WIDTH, _HEIGHT, _MOVING_DPI).figure
-        axes = [half.add_subplot() for half in figure.subfigures(1, 2)]
-        animation = animate(frames=_FRAMES, ax=axes)
+        halves: Any = figure.subfigures(1, 2)
+        axes = [half.add_subplot() for half in halves]
+        try:
+            animation = animate(frames=_FRAMES, ax=axes)
+        except ValueError:
+            return []
         caption, legend = _take_title(axes[0], "The race in motion"), _take_legend(figure)
         # Laid out later, with all that moves hidden, it would leave no room for the step.
         figure.draw_without_rendering()
@@ -72,16 +78,15 @@ def player(animate: Callable[..., Any]) -> Element:
             frames = [_image(x, "", lossless=True, quality=0, method=1) for x in _changes(gif)]
     panels = (tag("canvas", role="img", aria_label=name, **size) for name in ("Paths", "Curves"))
     scrubber = tag("input", type="range", min=0, max=len(frames) - 1, aria_label="Moment")
-    return tag(
-        "figure",
+    parts = [
         caption,
         tag("div", tag("button", "Play", type="button"), scrubber, class_="controls"),
         tag("div", panels, class_="panels"),
         legend,
         tag("div", frames, class_="frames", hidden=""),
-        class_="player",
-        hidden="",  # until its script runs
-    )
+    ]
+    # It stays hidden where scripts do not run, as in the preview of an email.
+    return [tag("figure", parts, class_="player", hidden="")]
 
 
 @contextlib.contextmanager
@@ -100,7 +105,7 @@ def _canvas(width: float, height: float, dpi: int) -> FigureCanvasAgg:
 
 def _changes(gif: Image.Image) -> Iterator[Image.Image]:
     """Each frame, clear wherever it equals the one before."""
-    before = np.uint32(0)
+    before: Any = 0
     for frame in ImageSequence.Iterator(gif):
         pixels = np.asarray(frame.convert("RGBA")).view(np.uint32)
         yield Image.fromarray((pixels * (pixels != before)).view(np.uint8))
@@ -125,8 +130,9 @@ def _take_legend(figure: Figure) -> Element | None:
     items = []
     for legend in filter(None, [*figure.legends, *(ax.get_legend() for ax in figure.axes)]):
         for key, text in zip(legend.legend_handles, legend.get_texts(), strict=True):
-            name, _, rest = text.get_text().partition("\n")
-            items.append(tag("li", _swatch(key), tag("span", name, " ", tag("small", rest))))
+            name, *rest = text.get_text().split("\n")
+            words = tag("span", name, " ", tag("small", " · ".join(rest)))
+            items.append(tag("li", _swatch(key), words))
         legend.remove()
     return tag("ul", items, class_="legend") if items else None
 

@@ -1,5 +1,6 @@
 """What a report says of how its runs were made."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -56,6 +57,13 @@ def of_entries(
         if lines:
             found[entry] = lines
     return found
+
+
+def of_problem(data: xr.Dataset) -> str:
+    """The swept arguments of the one problem that has been selected from several."""
+    names = dict.fromkeys(itertools.chain(*schema.swept_arguments(data, "problems").values()))
+    values = {name: cell(schema.argument_values(data, name, None).item()) for name in names}
+    return ", ".join(f"{name}={value}" for name, value in values.items() if value)
 
 
 def _seeds(data: xr.Dataset) -> str:

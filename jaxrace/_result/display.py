@@ -132,6 +132,9 @@ def readable(board: pd.DataFrame) -> pd.DataFrame:
         ends = list(zip(board[name], board[high], strict=True))
         shown[centre] = [cell(x, 1 + _digits(*e)) for x, e in zip(board[centre], ends, strict=True)]
         shown[name] = [interval(*pair) * any(map(math.isfinite, pair)) for pair in ends]
+        if centre == "mean_rank":  # Ranks share one scale, so their digits line up.
+            shown[centre] = list(map("{:.2f}".format, board[centre]))
+            shown[name] = [f"{a:.2f} to {b:.2f}" * (a <= b) for a, b in ends]
         del shown[high]
     if is_study and "beaten_by" in board:
         for name in ("tier", "beaten_by"):

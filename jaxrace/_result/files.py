@@ -49,15 +49,22 @@ class Contents(NamedTuple):
 
 def save(path: PathLike, data: xr.Dataset, landscapes: Mapping[int, Landscape]) -> None:
     """Write a result, with the landscapes of its problems by position."""
-    encoded = _encoded(data, **{_LANDSCAPES: json.dumps(list(landscapes))})
-    groups: dict[str | None, xr.Dataset] = {None: encoded}
+    _write(path, _with_landscapes(data, landscapes))
+
+
+def _with_landscapes(
+    root: xr.Dataset, landscapes: Mapping[int, Landscape]
+) -> dict[str | None, xr.Dataset]:
+    groups: dict[str | None, xr.Dataset] = {
+        None: _encoded(root, **{_LANDSCAPES: json.dumps(list(landscapes))})
+    }
     for problem, landscape in landscapes.items():
         arrays = {
             name: (_LANDSCAPE_DIMS[name], np.asarray(array))
             for name, array in landscape._asdict().items()
         }
         groups[_group(problem)] = xr.Dataset(arrays)
-    _write(path, groups)
+    return groups
 
 
 def with_costs(data: xr.Dataset, costs: Costs) -> xr.Dataset:
@@ -78,16 +85,16 @@ def read(path: PathLike) -> Contents:
         _check(path, file)
         with _damage_reported(path):
             data = _decoded(file)
-            if _STUDY in data.attrs:
-                study = json.loads(data.attrs[_STUDY])
-                parts = [_decoded(file, str(number)) for number in range(study["parts"])]
-                return Contents(study["kind"], parts, study["names"], {})
             problems = json.loads(data.attrs.pop(_LANDSCAPES, "[]"))
             groups = {problem: _read(file, _group(problem)) for problem in problems}
             landscapes = {
                 problem: Landscape(*(group[name].values for name in Landscape._fields))
                 for problem, group in groups.items()
             }
+            if _STUDY in data.attrs:
+                study = json.loads(data.attrs[_STUDY])
+                parts = [_decoded(file, str(number)) for number in range(study["parts"])]
+                return Contents(study["kind"], parts, study["names"], landscapes)
     has_labels = {"diverged_at", "entry"} <= set(data.variables) and "entries" in data.attrs
     if not (has_labels and len(data.data_vars) > 1):
         raise ValueError(f"{path} is damaged: parts that every jaxrace result has are missing.")
@@ -101,24 +108,34 @@ def load(path: PathLike) -> tuple[xr.Dataset, dict[int, Landscape]]:
 
 
 def save_study(
-    path: PathLike, kind: str, parts: Sequence[xr.Dataset], names: Sequence[str] = ()
+    path: PathLike,
+    kind: str,
+    parts: Sequence[xr.Dataset],
+    names: Sequence[str] = (),
+    landscapes: Mapping[int, Landscape] | None = None,
 ) -> None:
     """Write the Datasets of a tuning, a comparison or a suite, each as a numbered group."""
     contents = json.dumps({"kind": kind, "parts": len(parts), "names": list(names)})
-    root = _encoded(xr.Dataset(), **{_STUDY: contents})
-    _write(path, {None: root, **{str(i): _encoded(part) for i, part in enumerate(parts)}})
+    root = _with_landscapes(xr.Dataset(attrs={_STUDY: contents}), landscapes or {})
+    _write(path, {**root, **{str(i): _encoded(part) for i, part in enumerate(parts)}})
 
 
-def write_atomically(path: PathLike, contents: bytes) -> None:
-    """Put a new file in the place of `path` once all of it is on disk."""
+def destination(path: PathLike, example: str = "race.nc") -> Path:
+    """The file that `path` stands for. Raises OSError if none can be written there."""
     # Resolving writes through a symbolic link, where renaming would replace the link.
     path = Path(path).expanduser().resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
     if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path / 'race.nc'}.")
+        raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path / example}.")
     if path.exists() and not path.is_file():
         raise OSError(f"Cannot write {path}: it is not a regular file.")
+    return path
+
+
+def write_atomically(path: PathLike, contents: bytes) -> None:
+    """Put a new file in the place of `path` once all of it is on disk."""
+    path = destination(path)
     # tempfile's files are private to their owner; `open` follows the umask.
     temporary = path.with_name(f".jaxrace-{secrets.token_hex(8)}.tmp")
     try:

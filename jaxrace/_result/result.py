@@ -238,7 +238,8 @@ class Result(Summarised):
         """Write one HTML file that needs no network and no Python.
 
         It has the tables, the pictures that apply, and the settings and versions. Paths in two
-        dimensions get an animation. If writing fails, an older file stays whole.
+        dimensions get an animation. The name must end in `.html`. If writing fails, an older file
+        stays whole.
         """
         from jaxrace._report import contents
 
@@ -295,15 +296,19 @@ class Result(Summarised):
             self._landscapes[problem] = self._source.landscape(problem, frame)
         return self._landscapes.get(problem)
 
+    def _landscape_if_possible(
+        self, problem: int, window: np.ndarray | None = None
+    ) -> Landscape | None:
+        try:
+            return self._landscape(problem, window)
+        except Exception as error:  # The user's function must not cost them their runs.
+            warnings.warn(f"Going on without contours for plots: {error}", stacklevel=4)
+            return None
+
     def _landscapes_to_keep(self) -> dict[int, Landscape]:
-        landscapes = {}
-        for problem in self._problems_to_draw():
-            try:
-                if (landscape := self._landscape(problem)) is not None:
-                    landscapes[problem] = landscape
-            except Exception as error:  # The user's function must not cost them their runs.
-                warnings.warn(f"Going on without contours for plots: {error}", stacklevel=3)
-        return landscapes
+        problems = self._problems_to_draw()
+        found = zip(problems, list(map(self._landscape_if_possible, problems)), strict=True)
+        return {problem: landscape for problem, landscape in found if landscape is not None}
 
     def _problems_to_draw(self) -> list[int]:
         """The problems whose landscapes the pictures of a loaded result may ask for."""

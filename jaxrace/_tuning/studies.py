@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from jaxrace._report import markup, paper
+from jaxrace._report.markup import Format
 from jaxrace._result import files, folder, lookup, ranking, schema
 from jaxrace._result.display import Summarised, Summary, remarks
 from jaxrace._result.ranking import interquartile_mean
@@ -92,6 +94,12 @@ class Tuning(Summarised):
         scores = {metric: ranking.sign(self.data, metric) * costs}
         table = board(self.data, scores, diverged, dataset.findings_of(self.data))
         return table.iloc[ranking.order(costs, diverged)]
+
+    def table(self, *, format: Format = "markdown") -> str:
+        """The leaderboard, with the chosen arguments, as "markdown" or "latex" for a paper."""
+        summary = self._summary()
+        said = [f"{summary.headline}.", *summary.remarks]
+        return markup.table(paper.of_tuning(self.leaderboard()), said, format)
 
     def save(self, path: files.PathLike) -> None:
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
@@ -208,6 +216,16 @@ class Comparison(Summarised):
         table = board(self.tuning.data, columns, diverged, dataset.findings_of(data))
         return table.iloc[standing.order]
 
+    def table(self, metric: str | None = None, *, format: Format = "markdown") -> str:
+        """The leaderboard as "markdown" or "latex" for a paper, rounded to its intervals.
+
+        Sentences for a caption come with it: below it in Markdown, and as a comment in LaTeX.
+        `tuning.table()` has the chosen arguments.
+        """
+        table, data = self.leaderboard(metric), self.result.data
+        said = [f"{self._headline()}.", self._way(metric), self._legend(table), *remarks(data)]
+        return markup.table(paper.of_standing(table), said, format)
+
     def verdict(self, a: str, b: str, metric: str | None = None) -> Verdict:
         """Whether `a` or `b` is better. Its `winner` is None for "cannot tell".
 
@@ -217,11 +235,12 @@ class Comparison(Summarised):
         a, b = lookup.entry_name(data, a), lookup.entry_name(data, b)
         if a == b:
             raise ValueError(f"A verdict needs two different entries, not {a!r} twice.")
-        return Judge(data, self.tuning.data, self._metric(metric)).verdict(a, b)
+        return self._judge(metric).verdict(a, b)
 
     def save(self, path: files.PathLike) -> None:
         """Write a netCDF file for `jaxrace.load`. If that fails, an older file stays whole."""
-        files.save_study(path, "comparison", self._parts())
+        landscapes = self.result._landscapes_to_keep()
+        files.save_study(path, "comparison", self._parts(), landscapes=landscapes)
 
     def report(self, path: files.PathLike) -> None:
         """Write one HTML file that needs no network and no Python. See `Result.report`."""
@@ -236,14 +255,17 @@ class Comparison(Summarised):
         metric = self.tuning.data.attrs["metric"] if metric is None else metric
         return lookup.ranking_metric(self.result.data, metric)
 
+    def _judge(self, metric: str | None = None) -> Judge:
+        return Judge(self.result.data, self.tuning.data, self._metric(metric))
+
     def _standing(self, metric: str | None = None) -> tiers.Standing:
         if (metric := self._metric(metric)) not in self._standings:
-            judge = Judge(self.result.data, self.tuning.data, metric)
-            self._standings[metric] = tiers.of_comparison(judge)
+            self._standings[metric] = tiers.of_comparison(self._judge(metric))
         return self._standings[metric]
 
     @functools.cached_property
     def _standings(self) -> dict[str, tiers.Standing]:
+        """By metric. Each takes a verdict on every pair, and a report asks many times."""
         return {}
 
     def _estimates(self, metric: str, prefix: str) -> dict[str, np.ndarray]:
@@ -256,25 +278,29 @@ class Comparison(Summarised):
         return {metric: median, f"{prefix}low": ends[::sign][0], f"{prefix}high": ends[::sign][1]}
 
     def _summary(self) -> Summary:
-        table, seeds = self.leaderboard(), self.result.data.sizes["seed"]
-        said = [f"Scores are medians over {counted(seeds, 'fresh seed')}."]
-        if self.result.data.attrs["deterministic"]:
-            said = [NO_RANDOMNESS]
-        elif seeds < FEWEST_SEEDS:
-            said[0] += f" That is too few for an interval, which takes {FEWEST_SEEDS}."
-        if len(table) > 1:
-            said[0] = " ".join([said[0], *self._rules(table)])
-            said.append(str(self.verdict(*table.index[:2])))
-        title = headline("Comparison", self.tuning.data, self.steps_run)
-        return Summary(title, table, [*said, *remarks(self.result.data)], self.warnings)
+        table = self.leaderboard()
+        first = [str(self.verdict(*table.index[:2]))] if len(table) > 1 else []
+        said = [self._legend(table), *first, *remarks(self.result.data)]
+        return Summary(self._headline(), table, said, self.warnings)
 
-    def _rules(self, table: pd.DataFrame) -> Iterator[str]:
-        """How to read the tiers and the order of this leaderboard."""
-        yield from tiers.rules(table)
-        metric = table.columns[0]
-        costs = ranking.sign(self.result.data, metric) * table[metric]
-        if not costs[table["diverged"] <= 0.25].is_monotonic_increasing:
-            yield tiers.PAIRED_ORDER
+    def _headline(self) -> str:
+        return headline("Comparison", self.tuning.data, self.steps_run)
+
+    def _way(self, metric: str | None) -> str:
+        metric = self._metric(metric)
+        return f"A {self.result.data[metric].attrs['better']} {metric} is better."
+
+    def _legend(self, table: pd.DataFrame) -> str:
+        """How to read the scores, the tiers and the order of this leaderboard."""
+        data, metric = self.result.data, table.columns[0]
+        said = [f"Scores are medians over {counted(data.sizes['seed'], 'fresh seed')}."]
+        if data.attrs["deterministic"]:
+            said = [NO_RANDOMNESS]
+        elif data.sizes["seed"] < FEWEST_SEEDS:
+            said.append(f"That is too few for an interval, which takes {FEWEST_SEEDS}.")
+        costs = ranking.sign(data, metric) * table[metric][table["diverged"] <= 0.25]
+        order = [] if costs.is_monotonic_increasing else [tiers.PAIRED_ORDER]
+        return " ".join([*said, *tiers.rules(table), *order])
 
 
 class Suite(Summarised, Mapping[str, Comparison]):
@@ -330,6 +356,15 @@ class Suite(Summarised, Mapping[str, Comparison]):
             [each._standing(metric) for each in self.values()],
         )
 
+    def table(self, metric: str | None = None, *, format: Format = "markdown") -> str:
+        """The standing and each problem's medians, for a paper. See `Comparison.table`."""
+        standing = self.standing(metric)
+        boards = {name: each.leaderboard(metric) for name, each in self.items()}
+        parts = [paper.of_standing(standing), paper.by_problem(boards, standing.index)]
+        said = [tiers.MEAN_RANK, *tiers.rules(standing), paper.BY_PROBLEM]
+        said += [*dict.fromkeys(each._way(metric) for each in self.values()), *self._remarks()]
+        return markup.table(pd.concat(parts, axis=1), said, format)
+
     def scores(self, metric: str | None = None) -> xr.DataArray:
         """Final scores over `(problem, entry, seed)`, for the suite functions of `jaxrace.stats`.
 
@@ -361,12 +396,15 @@ class Suite(Summarised, Mapping[str, Comparison]):
     def _summary(self) -> Summary:
         title = f"Comparisons on {counted(len(self), 'problem')}: {self.steps_run:,} steps in all"
         remark = "Scores are medians over fresh seeds. For verdicts, index by a problem's name."
-        said = [f"{name}: {text}" for name in self for text in remarks(self[name].result.data)]
+        said = [remark, *self._remarks()]
         if len(standing := self.standing()) < 2:
-            return Summary(title, self.leaderboard(), [remark, *said], self.warnings)
+            return Summary(title, self.leaderboard(), said, self.warnings)
         rules = " ".join([tiers.MEAN_RANK, *tiers.rules(standing)])
-        each = Summary("On each problem", self.leaderboard(), [remark, *said])
+        each = Summary("On each problem", self.leaderboard(), said)
         return Summary(title, standing, [rules], self.warnings, details=each)
+
+    def _remarks(self) -> list[str]:
+        return [f"{name}: {text}" for name in self for text in remarks(self[name].result.data)]
 
 
 def load(path: files.PathLike) -> Result | Tuning | Comparison | Suite:
@@ -386,7 +424,9 @@ def load(path: files.PathLike) -> Result | Tuning | Comparison | Suite:
         return Tuning(parts[0])
     pairs = zip(parts[::2], parts[1::2], strict=True)
     comparisons = [
-        Comparison(Tuning(trials), Result(report, costs=files.take_costs(report)))
+        Comparison(
+            Tuning(trials), Result(report, landscapes=landscapes, costs=files.take_costs(report))
+        )
         for trials, report in pairs
     ]
     return Suite(dict(zip(names, comparisons, strict=True))) if kind == "suite" else comparisons[0]

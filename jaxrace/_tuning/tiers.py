@@ -14,7 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from jaxrace._result.display import tiers_hide_wins
-from jaxrace._tuning.verdicts import Judge, Verdict, confidence_among
+from jaxrace._tuning.verdicts import Judge, confidence_among
 from jaxrace.stats._intervals import paired_difference
 from jaxrace.stats._suite import mean_rank, seed_ranks
 
@@ -30,7 +30,6 @@ _ROUNDING = 1e-9
 class Standing(NamedTuple):
     """A comparison's verdicts. Rows and columns follow the entries in the order of the race."""
 
-    verdicts: dict[tuple[str, str], Verdict]  # on each pair, either way round
     beats: pd.DataFrame  # whether the row beats the column
     is_judged: pd.Series  # whether a verdict on the entry could be given at all
     order: list[int]
@@ -41,10 +40,10 @@ class Standing(NamedTuple):
 
 
 def of_comparison(judge: Judge) -> Standing:
-    entries, verdicts = judge.entries, {}
+    entries = judge.entries
     beats, leads = np.zeros((2, len(entries), len(entries)), bool)
     for (i, a), (j, b) in itertools.combinations(enumerate(entries), 2):
-        verdicts[a, b] = verdicts[b, a] = verdict = judge.verdict(a, b)
+        verdict = judge.verdict(a, b)
         beats[i, j], beats[j, i] = verdict.winner == a, verdict.winner == b
         gap = judge.sign * verdict.difference
         leads[i, j], leads[j, i] = gap < 0, gap > 0
@@ -55,7 +54,6 @@ def of_comparison(judge: Judge) -> Standing:
     first_guess = np.lexsort([diverged, list(judge.medians.values()), ~is_stable])
     vetoed = {finding.entry for finding in judge.findings if finding.veto}
     return Standing(
-        verdicts,
         pd.DataFrame(beats, entries, entries),
         pd.Series([entry not in vetoed for entry in entries], entries),
         in_order(beats, leads, first_guess.tolist()),
@@ -118,6 +116,8 @@ def _columns(beats: np.ndarray, is_judged: np.ndarray, order: Sequence[int]) -> 
 
 def rules(board: pd.DataFrame) -> Iterator[str]:
     """Sentences that say what the tiers of a leaderboard or a standing mean."""
+    if len(board) < 2:
+        return
     yield "Entries that cannot be told apart share a tier, and each beats all those of later tiers."
     if tiers_hide_wins(board):
         yield "Some also win within their tier: beaten_by counts each entry's defeats."
