@@ -81,8 +81,15 @@ class Axis(NamedTuple):
         """Move the worse edge out to hold rows of marks. Gives their shares of the height."""
         row, transform = min(_ROW, _ALL_ROWS / count), ax.yaxis.get_transform()
         better, worse = transform.transform(np.array(ax.get_ylim()))[:: self.sign]
+        low, high = ax.get_ylim()
+        # The rows are no part of the scale, so they get a tint and no ticks.
+        for is_minor in (False, True):
+            ticks = ax.get_yticks(minor=is_minor)
+            ax.set_yticks(ticks[(ticks >= low) & (ticks <= high)], minor=is_minor)
         worse = better + (worse - better) / (1 - row * count)
         ax.set_ylim(*transform.inverted().transform(np.array([better, worse]))[:: self.sign])
+        strip = (high, ax.get_ylim()[1]) if self.sign > 0 else (ax.get_ylim()[0], low)
+        ax.axhspan(*strip, color="#808080", alpha=0.12, linewidth=0)
         return 0.5 + self.sign * (0.5 - row * (np.arange(count) + 0.6))
 
 
