@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import inspect
+import math
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,8 +17,10 @@ import jaxrace
 from jaxrace import presets, problems
 from jaxrace._arguments import suggestion, whole_number
 from jaxrace._options import in_float64
+from jaxrace.problems import _files
 
 _CLASSIC_NOISE = 0.5
+_STEPS = 400
 _CLASSIC_STEPS = [0, 1, 5, 25, 100, 200, 400]
 _PROBLEMS = {
     name: factory
@@ -28,26 +32,51 @@ _PROBLEMS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    options = parser.parse_args(argv)
+    options = parser.parse_args(_shielded(sys.argv[1:] if argv is None else argv))
     try:
-        _run(options)
-    except (ValueError, TypeError, MemoryError, OSError, ImportError) as error:
+        with contextlib.ExitStack() as stack:
+            _run(options, stack)
+    except Exception as error:
+        if options.function and (place := _files.place_of(error)):
+            parser.exit(2, f"jaxrace: error in your code:\n{place}")
+        if not isinstance(error, ValueError | TypeError | MemoryError | OSError | ImportError):
+            raise
         parser.exit(2, f"jaxrace: error: {error}\n")
     except KeyboardInterrupt:
         return 130
     return 0
 
 
+def _shielded(arguments: Sequence[str]) -> list[str]:
+    """argparse takes -1e-3 and -4,3 for options, unless a space comes first."""
+    shielded, option = [], ""
+    for text in arguments:
+        option = text if text.startswith("--") else option
+        is_number = option.startswith(("--st", "--n")) and re.match(r"-[^-h]", text)
+        shielded.append(f" {text}" if is_number else text)
+    return shielded
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jaxrace",
         description="Race optimizers. With no options: the classic race on noisy Rosenbrock, and "
-        "then how its ranking changes once every learning rate is tuned. With a problem, "
-        "optimizers or noise of your choice: that tuned comparison alone.",
+        "then how its ranking changes once every learning rate is tuned. With a problem, function, "
+        "start, optimizers or noise of your choice: that tuned comparison alone.",
         epilog="example: jaxrace --problem beale --optimizers adam lion sgd --out beale",
     )
     add = parser.add_argument
-    add("--problem", metavar="NAME", help=f"one of {', '.join(_PROBLEMS)} (default: rosenbrock)")
+    add_one = parser.add_mutually_exclusive_group().add_argument
+    add_one(
+        "--problem", metavar="NAME", help=f"one of {', '.join(_PROBLEMS)} (default: rosenbrock)"
+    )
+    add_one(
+        "--function",
+        metavar="FILE.py:NAME",
+        help="your own: a function of one vector or of each coordinate, or a Problem. This runs "
+        "the file",
+    )
+    add("--start", nargs="+", metavar="X", help="where runs begin, such as -4 3 or -4,3")
     add(
         "--optimizers",
         nargs="+",
@@ -55,7 +84,12 @@ def _parser() -> argparse.ArgumentParser:
         help="any in jaxrace, optax or optax.contrib that takes a learning_rate, such as adam, "
         "lion or muon; optax.adam picks optax's (default: the classic race's five)",
     )
-    add("--steps", type=float, default=400, metavar="N", help="updates in each run (default: 400)")
+    add(
+        "--steps",
+        type=float,
+        metavar="N",
+        help="updates in each run (default: the problem's own, or 400)",
+    )
     add(
         "--seeds",
         type=float,
@@ -67,17 +101,23 @@ def _parser() -> argparse.ArgumentParser:
         "--noise",
         type=float,
         metavar="SD",
-        help="standard deviation of the noise on a landscape's gradient (default: 0.5)",
+        help="standard deviation of the noise on a function's gradient (default: 0.5, but none "
+        "is added to your own)",
     )
-    add("--out", type=Path, metavar="FOLDER", help="save results and pictures there")
+    add("--out", type=Path, metavar="FOLDER", help="save results, pictures and a report there")
     add("--version", action="version", version=f"jaxrace {jaxrace.__version__}")
     return parser
 
 
-def _run(options: argparse.Namespace) -> None:
-    steps = whole_number("--steps", options.steps)
-    problem = _problem(options.problem or "rosenbrock", options.noise)
-    is_function = problem.data is None
+def _run(options: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+    start = options.start and _point(options.start)
+    if options.function is None:
+        problem, said = _problem(options.problem or "rosenbrock", start, options.noise), ""
+    else:
+        problem, said = _own_problem(options.function, start, options.noise, stack)
+    steps = problem.steps or _STEPS
+    steps = steps if options.steps is None else whole_number("--steps", options.steps)
+    is_function = not problem._is_on_data
     default_seeds = 128 if is_function else 12
     seeds = default_seeds if options.seeds is None else whole_number("--seeds", options.seeds)
     rates = jaxrace.log_grid(1e-4, 100, 61) if is_function else jaxrace.log_grid(1e-4, 1, 9)
@@ -90,12 +130,13 @@ def _run(options: argparse.Namespace) -> None:
         folder.mkdir(parents=True, exist_ok=True)
 
     classic = None
-    if (options.problem, options.optimizers, options.noise) == (None, None, None):
+    choices = options.problem, options.function, start, options.optimizers, options.noise
+    if all(choice is None for choice in choices):
         classic = presets.classic_race(steps)
         _print_classic(classic, steps)
-    print(f"Tuning the learning rate from {rates[0]:g} to {rates[-1]:g}\n", flush=True)
-    with in_float64() if classic else contextlib.nullcontext():
-        study = jaxrace.compare(problem, entries, steps=steps, seeds=seeds, report_seeds=seeds)
+        stack.enter_context(in_float64())
+    print(f"{said}Tuning the learning rate from {rates[0]:g} to {rates[-1]:g}\n", flush=True)
+    study = jaxrace.compare(problem, entries, steps=steps, seeds=seeds, report_seeds=seeds)
     print(study)
     if classic:
         print(f"\nWith the article's rates:  {', '.join(classic.leaderboard().index)}")
@@ -104,16 +145,49 @@ def _run(options: argparse.Namespace) -> None:
         _save(folder, study, classic)
 
 
-def _problem(name: str, noise: float | None) -> jaxrace.Problem:
+def _point(words: Sequence[str]) -> list[float]:
+    """The numbers in `-4 3`, `-4,3` or `"(-4, 3)"`."""
+    typed = " ".join(map(str.strip, words))
+    if re.search(r"\d,\d", typed) and re.search(r"\d\s+[-+.\d]", typed):
+        raise ValueError(f"--start {typed} is ambiguous. Write decimals with a point, as in 1.5.")
+    try:
+        point = [float(x) for x in re.findall(r"[^\s,()\[\]]+", typed.replace("−", "-"))]
+    except ValueError:
+        point = []
+    if not point or not all(map(math.isfinite, point)):
+        raise ValueError(f"--start takes finite numbers, such as -4 3, not {typed!r}.")
+    return point
+
+
+def _problem(name: str, start: list[float] | None, noise: float | None) -> jaxrace.Problem:
     name = name.lower().replace("-", "_")
     if name not in _PROBLEMS:
         raise ValueError(f"There is no problem {name!r}. {suggestion(name, _PROBLEMS)}")
     factory: Any = _PROBLEMS[name]
-    if "noise" in inspect.signature(factory).parameters:
-        return factory(noise=_CLASSIC_NOISE if noise is None else noise)
-    if noise is not None:
-        raise ValueError(f"--noise does not apply to {name}, which has noise of its own.")
-    return factory()
+    takes = inspect.signature(factory).parameters
+    if noise is None and "noise" in takes:
+        noise = _CLASSIC_NOISE
+    given = {key: x for key, x in {"start": start, "noise": noise}.items() if x is not None}
+    if unused := sorted(given.keys() - takes):
+        raise ValueError(f"--{unused[0]} does not apply to {name}, which has its own.")
+    return factory(**given)
+
+
+def _own_problem(
+    typed: str, start: list[float] | None, noise: float | None, stack: contextlib.ExitStack
+) -> tuple[jaxrace.Problem, str]:
+    """The problem that `--function` names, and what to say of it."""
+    found = stack.enter_context(_files.opened(typed))
+    if isinstance(found.thing, jaxrace.Problem):
+        return _files.changed(found.thing, start, noise), ""
+    if start is None:
+        raise ValueError(f"Say where {found.name} starts, as in --start -4 3.")
+    # Without noise runs get very near a minimum, where float32 would rank them by its rounding.
+    stack.enter_context(in_float64())
+    problem, is_converted = _files.as_problem(found, start, noise or 0.0)
+    said = f"{found.name} from ({', '.join(f'{x:g}' for x in start)}), in float64, "
+    said += f"gradient noise {noise:g}\n" if noise else "no gradient noise (--noise adds some)\n"
+    return problem, said + "It runs with jax.numpy in place of NumPy and math.\n" * is_converted
 
 
 def _optimizer(name: str) -> Callable[..., Any]:
@@ -149,13 +223,14 @@ def _save(folder: Path, study: Any, classic: jaxrace.Result | None) -> None:
     if classic:
         classic.save(folder / "classic-race.nc")
         pictures["classic-race"] = classic.plot.paths
-    if study.result.data.sizes.get("coordinate") == 2:
+    if study.result.data.sizes.get("coordinate") in (1, 2) and "params" in study.result.data:
         pictures["paths"] = study.result.plot.paths
     for name, draw in pictures.items():
         figure = draw().figure
         figure.savefig(folder / f"{name}.png", dpi=150)
         plt.close(figure)
-    print(f"\nSaved the results and {len(pictures)} pictures in {folder}")
+    study.report(folder / "report.html")
+    print(f"\nSaved the results, {len(pictures)} pictures and report.html in {folder}")
 
 
 if __name__ == "__main__":
