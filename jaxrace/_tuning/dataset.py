@@ -72,7 +72,7 @@ def build(history: History, winners: Mapping[str, Trial], found: list[Finding]) 
     attrs = {
         **{name: value for name, value in history.attrs.items() if name not in ("keep", "path")},
         "steps": int(steps[-1]),
-        "reuse": earlier.describe(history.races, searches, history.metric),
+        "reuse": earlier.describe(history.races, searches, history.metric, history.probed()),
         "metric": history.metric,
         "adaptive": [entry for entry, search in searches.items() if search.is_adaptive] or None,
         "steps_run": history.races.steps_run,

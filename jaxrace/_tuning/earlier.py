@@ -18,8 +18,14 @@ from jaxrace._values import listing
 _PROBES = 8  # trials that are traced to know an entry by, beside one for each of its choices
 
 
-def describe(races: Races, searches: Mapping[str, Search], metric: str) -> dict[str, Any]:
-    """What a tuning stores, so that a later study can reuse its runs."""
+def describe(
+    races: Races, searches: Mapping[str, Search], metric: str, probed: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What a tuning stores, so that a later study can reuse its runs.
+
+    Args:
+        probed: By entry, the runs that are of no trial, and so have no place in the Dataset.
+    """
     probes = {entry: _probes(search) for entry, search in searches.items()}
     sweeps = {entry: searches[entry].sweep_of(trials) for entry, trials in probes.items()}
     problem, hashes = races.hashes(sweeps, metric)
@@ -29,6 +35,7 @@ def describe(races: Races, searches: Mapping[str, Search], metric: str) -> dict[
             "names": x.names,
             "probes": probes[entry],
             "trials": x.trials,
+            "probed": probed[entry],
         }
         for entry, x in searches.items()
     }
@@ -54,6 +61,7 @@ class Earlier:
         theirs = data["seed"].values[: len(seeds)]
         self.data = data.isel(seed=slice(int(np.cumprod(theirs == seeds[: len(theirs)]).sum())))
         self._positions: dict[tuple[str, str], int] = {}
+        self._probed: dict[tuple[str, str], list[Any]] = {}
         stored, positions = json.loads(data.attrs["reuse"]), lookup.entry_positions(data)
         entry, search = next(iter(searches.items()))
         problem, _ = races.hashes({entry: search.sweep_of(search.trials[:1])}, metric)
@@ -66,12 +74,18 @@ class Earlier:
             if entry in searches and _is_unchanged(races, entry, searches[entry], old, metric):
                 keys = ((entry, json.dumps(trial)) for trial in old["trials"])
                 self._positions.update(zip(keys, positions[entry].tolist(), strict=True))
+                for trial, runs in old.get("probed", ()):  # Older files have none.
+                    self._probed[entry, json.dumps(trial)] = runs[: self.data.sizes["seed"]]
 
     def __bool__(self) -> bool:
         return bool(self._positions)
 
     def position(self, entry: str, trial: Trial) -> int | None:
         return self._positions.get((entry, json.dumps(trial)))
+
+    def probed(self, entry: str, trial: Trial) -> list[tuple[float, ...]]:
+        """The runs that tested an edge or a neighbour here, one for each seed."""
+        return list(map(tuple, self._probed.get((entry, json.dumps(trial)), ())))
 
 
 def _probes(search: Search) -> list[Trial]:

@@ -78,6 +78,16 @@ class History:
         """A `RUN` for each seed that the trial has met, for `1 / part` of its budget."""
         return self._runs.get((entry, trial, part), np.empty(0, RUN))[: len(self.seeds)]
 
+    def probed(self) -> dict[str, list[tuple[Trial, list[Any]]]]:
+        """Each entry's probes with their runs, which a later study need not make again."""
+        trials = {entry: set(search.trials) for entry, search in self.searches.items()}
+        found: dict[str, list[tuple[Trial, list[Any]]]] = {entry: [] for entry in trials}
+        for (entry, trial, _), runs in self._runs.items():
+            # A probe may be a later study's trial, which would then lack its curves.
+            if trial not in trials[entry] and not self._keeps_curves:
+                found[entry].append((trial, runs.tolist()))
+        return found
+
     def sweeps_of(self, trials: Mapping[str, Trial]) -> dict[str, Sweep]:
         """One trial of each entry, as entries to race."""
         return {entry: self.searches[entry].sweep_of([trial]) for entry, trial in trials.items()}
@@ -109,9 +119,12 @@ class History:
             return
         found = {(e, t): earlier.position(e, t) for e, trials in wanted.items() for t in trials}
         keys = {key: position for key, position in found.items() if position is not None}
-        for key, position in keys.items():
-            runs = self._earlier_runs[position]
-            runs = runs[~np.isnan(runs["loss_start"])]
+        for key, position in found.items():
+            if position is None:
+                runs = np.array(earlier.probed(*key), RUN)
+            else:
+                runs = self._earlier_runs[position]
+                runs = runs[~np.isnan(runs["loss_start"])]
             if earlier.data.attrs["deterministic"]:  # A newcomer may be random.
                 runs = runs.repeat(seeds)
             if min(len(runs), seeds) > len(self.runs(*key)):

@@ -35,9 +35,7 @@ def test_a_rival_joins_a_saved_study_for_the_cost_of_its_own_trials(first, tmp_p
     grown = compare(BOWL, field, **SMALL, resume=jaxrace.load(tmp_path / "study.nc"))
     fresh = compare(BOWL, field, **SMALL)
     assert_same(grown, fresh)
-    # Only the probes of edges and neighbours, which are no trials, are made again.
-    saved = fresh.tuning.steps_run - grown.tuning.steps_run
-    assert 0.9 * first.tuning.steps_run <= saved <= first.tuning.steps_run
+    assert fresh.tuning.steps_run - grown.tuning.steps_run == first.tuning.steps_run
 
 
 def test_a_newcomer_that_widens_tops_everyone_up(first):
