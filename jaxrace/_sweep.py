@@ -167,6 +167,11 @@ class Distribution:
     hi: float
     log: bool
 
+    @property
+    def knots(self) -> tuple[float, ...]:
+        """The values at evenly spaced quantiles."""
+        return self.lo, self.hi
+
     def quantile(self, share: np.ndarray) -> np.ndarray:
         if self.log:
             values = self.lo * (self.hi / self.lo) ** share
@@ -176,6 +181,27 @@ class Distribution:
 
     def __repr__(self) -> str:
         return f"{'log_' * self.log}uniform({self.lo:g}, {self.hi:g})"
+
+
+@dataclass(frozen=True, repr=False)
+class Piecewise(Distribution):
+    """Equally likely between each knot and the next. So it can span decades, and still reach 0."""
+
+    inner: tuple[float, ...]
+
+    @classmethod
+    def through(cls, *knots: float) -> "Piecewise":
+        return cls(float(knots[0]), float(knots[-1]), False, knots[1:-1])
+
+    @property
+    def knots(self) -> tuple[float, ...]:
+        return self.lo, *self.inner, self.hi
+
+    def quantile(self, share: np.ndarray) -> np.ndarray:
+        return np.interp(share, np.linspace(0, 1, len(self.knots)), self.knots)
+
+    def __repr__(self) -> str:
+        return f"<spread over {', '.join(f'{knot:g}' for knot in self.knots)}>"
 
 
 def uniform(lo: float, hi: float) -> Distribution:

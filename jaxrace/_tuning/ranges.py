@@ -124,7 +124,7 @@ def range_of(
     if isinstance(values, tuple):
         values = np.array([value for value in values if math.isfinite(value)])
     if isinstance(values, Distribution):
-        knots, log, is_geometric = np.array([values.lo, values.hi]), values.log, values.log
+        knots, log, is_geometric = np.array(values.knots), values.log, values.log
     else:
         knots = np.unique(values[np.isfinite(values)]).astype(np.float64)
         if len(knots) < 2:

@@ -14,8 +14,6 @@ from jaxrace._sweep import Sweep, sweep
 if TYPE_CHECKING:
     from jaxrace._result.result import Result
 
-__all__ = ["bowl_entries", "bowl_race", "classic_entries", "classic_race"]
-
 _CLASSIC_NOISE = 0.5
 
 
