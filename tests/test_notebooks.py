@@ -31,6 +31,8 @@ CLAIMS = {
         assert best < 0.01 and below > 1 and above == np.inf
         adam = swept.grid("Adam").loss.sel(step=400, learning_rate=slice(0.12, 1.6))
         assert (adam.median("seed") < 0.1).all()
+        moved = widget.result.data.diverged_at.swap_dims(config="entry").squeeze().to_series()
+        assert list(moved.index[moved >= 0]) == ["SGD"]
     """,
     "2-bowl": """
         assert result.table([50]).iloc[0].idxmin() == "SGD"
@@ -74,6 +76,11 @@ def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
+def pictures(notebook):
+    shown = [output.get("data", {}) for output in outputs(notebook)]
+    return sum("image/png" in x or "image/gif" in x.get("text/html", "") for x in shown)
+
+
 @pytest.mark.notebook
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_its_claims_hold(path, tmp_path, monkeypatch):
@@ -90,10 +97,7 @@ def test_a_notebook_runs_and_its_claims_hold(path, tmp_path, monkeypatch):
 
     # A slow machine may show a progress bar, so only warnings count against this run.
     assert [o.text for o in outputs(notebook) if "Warning:" in o.get("text", "")] == []
-    pictures = [
-        sum("image/png" in o.get("data", {}) for o in outputs(n)) for n in (notebook, stored)
-    ]
-    assert pictures[0] == pictures[1] > 0
+    assert pictures(notebook) == pictures(stored) > 0
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

@@ -20,6 +20,7 @@ from jaxrace._arguments import whole_number
 from jaxrace._result import ranking
 from jaxrace._result.files import write_atomically
 from jaxrace._result.ranking import curve_metric
+from jaxrace._values import counted
 from jaxrace.plot import _curves, _legends, _paths, _style
 from jaxrace.plot._paths import Scene, Tracks
 from jaxrace.plot._scales import Axis
@@ -203,6 +204,9 @@ class RaceAnimation(FuncAnimation):
             write_atomically(filename, self._as_gif(getattr(writer, "fps", fps), dpi))
         else:
             super().save(filename, writer, fps, dpi, *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"RaceAnimation({counted(len(self._stops), 'frame')})"
 
     def _repr_html_(self) -> str:
         encoded = base64.b64encode(self._as_gif(None, None)).decode()
