@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.lines import Line2D
 
-from jaxrace._result import lookup, schema
-from jaxrace._values import cell
+from jaxrace._result import lookup, ranking, schema
+from jaxrace._values import cell, listing
 from jaxrace.plot import _scales
 from jaxrace.plot._scales import Axis, Band, Ruler
 from jaxrace.plot._scores import Scores
@@ -64,7 +64,7 @@ def draw_by(
     words: Words,
 ) -> Axes | np.ndarray:
     """A line for each value of `hue`, in a panel for each entry."""
-    parts = _split(whole, problem, config or {}, hue)
+    parts = _split(whole, problem, entries, config or {}, hue)
     scored = {
         value: Scores(data, entries, held, metric, words) for value, (data, held) in parts.items()
     }
@@ -98,7 +98,11 @@ def draw_by(
 
 
 def _split(
-    data: xr.Dataset, problem: lookup.ProblemChoice, config: Mapping[str, Any], hue: str
+    data: xr.Dataset,
+    problem: lookup.ProblemChoice,
+    entries: str | Iterable[str] | None,
+    config: Mapping[str, Any],
+    hue: str,
 ) -> dict[Any, tuple[xr.Dataset, Mapping[str, Any]]]:
     """For each value of `hue`: one problem's data, and the hyperparameters to hold."""
     if hue in lookup.problem_arguments(data):
@@ -109,7 +113,11 @@ def _split(
     swept = [name for names in schema.swept_arguments(data).values() for name in names]
     if hue not in swept:
         raise lookup.unknown("swept argument", hue, [*lookup.problem_arguments(data), *swept])
-    values, data = schema.argument_values(data, hue, slice(None)), lookup.one_problem(data, problem)
+    data = lookup.one_problem(data, problem)
+    drawn = data["entry"].values[ranking.select(data, entries)]
+    values = schema.argument_values(data, hue, np.flatnonzero(np.isin(data["entry"].values, drawn)))
+    if all(map(_is_absent, values.tolist())):
+        raise ValueError(f"{hue!r} is not swept by {listing(drawn)}.")
     present = (value for value in dict.fromkeys(values.tolist()) if not _is_absent(value))
     return {value: (data, {**config, hue: value}) for value in present}
 

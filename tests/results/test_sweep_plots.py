@@ -223,3 +223,11 @@ def test_a_perfect_score_is_drawn_as_the_best(better, sign, others):
     ax = draw(race, "heatmap", metric="score")
     np.testing.assert_allclose(ax.collections[0].get_array()[0, 1], plt.get_cmap("viridis")(1.0))
     assert len(ax.lines) == 1
+
+
+def test_hue_takes_its_values_from_the_entries_that_are_drawn():
+    entries = {n: swept(rate=[1.0, 2.0], b1=b1) for n, b1 in {"a": [0.5, 0.6], "b": [0.9]}.items()}
+    race = ending_in({**entries, "c": swept(rate=[1.0, 2.0])}, np.arange(1.0, 9)[:, None])
+    assert legend(race.plot.sensitivity("a", "rate", hue="b1")) == ["b1=0.5", "b1=0.6"]
+    with pytest.raises(ValueError, match="not swept by 'c'"):
+        race.plot.sensitivity("c", hue="b1")
