@@ -160,7 +160,7 @@ class Setup:
     record: np.ndarray
     keep: frozenset[str]
     trunk: "Trunk | None"
-    is_in_study: bool
+    study: list[list[Group]] | None  # see `Request`
 
     @functools.cached_property
     def outputs(self) -> list[Output]:
@@ -185,7 +185,7 @@ class Setup:
                 seeds=len(self.field.seeds),
                 keeps_path="path" in self.keep,
                 starts_at_random=trunk is not None and trunk.is_random,
-                is_in_study=self.is_in_study,
+                study=self.study,
             )
             found.append((groups, request))
         return found
@@ -317,7 +317,8 @@ def set_up(
         is_small &= trunk.has_path
 
     def keeping(*names: str) -> Setup:
-        return Setup(field, steps_recorded, frozenset(names), trunk, known is not None)
+        study = None if known is None else known.setdefault("planned", [])
+        return Setup(field, steps_recorded, frozenset(names), trunk, study)
 
     if kept is not None:
         setup = keeping(*_checked_keep(kept, groups))

@@ -224,6 +224,9 @@ class Group:
         """Where the leaves of `state` lie among those that the graphs take."""
         return range(len(self.same))
 
+    def emptied(self) -> "Group":
+        return replace(self, configs=self.configs[:0], hypers=[x[:0] for x in self.hypers])
+
     def drawing_ahead(self) -> "Group":
         """With an own step's draws taken out, as a loss's are when it is traced."""
         if self.problems.shared is not None:

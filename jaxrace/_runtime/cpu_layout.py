@@ -23,7 +23,7 @@ from jaxrace._runtime.timeline import even
 
 CALLS_NOTHING = Hazard.NONE, Hazard.LOOP
 
-_COMPILE_SECONDS = 1.0  # what a second program for a small model costs
+_COMPILE_SECONDS = 0.5  # what a second program costs: for a small model, and for each update
 _MOST_TURNS = 16  # groups in one program; more would keep the other cores from compiling
 _MOST_RUNS = 1024  # in a tile
 _MOST_VECTORS = 2  # of runs, as the last axis; with more, a product's terms overflow the registers
@@ -58,7 +58,7 @@ def tiles(planner: Planner, family: Members) -> Iterator[tuple[Members, Shape]]:
         alike.setdefault(turns.likeness(each.group) if shares else each.group, []).append(each)
     for own in alike.values():
         size = even(len(own), _MOST_TURNS)
-        for members in (own[i : i + size] for i in range(0, len(own), size)):
+        for members in filter(rows_of, (own[i : i + size] for i in range(0, len(own), size))):
             option, groups = _fastest(planner, members), turns.in_turns([x.group for x in members])
             for each, group in zip(members, groups, strict=True):
                 yield [option.given_to(each)._replace(group=group)], option.tile
@@ -94,7 +94,8 @@ def _fastest(planner: Planner, members: Members) -> Option:
     common = min(
         usual, key=lambda x: sum(map(x.step_seconds, members)) / x.tile.runs / _IN_A_STUDY[x]
     )
-    return common if seconds(common) - times[best] <= _COMPILE_SECONDS else best
+    compiling = _COMPILE_SECONDS * (1 + len(members))
+    return common if seconds(common) - times[best] <= compiling else best
 
 
 def _limits(planner: Planner, members: Members) -> dict[Layout, int]:

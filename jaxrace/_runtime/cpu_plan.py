@@ -50,6 +50,7 @@ class CpuPlanner(Planner):
     def family_jobs(self, family: Members) -> list[Job]:
         in_lanes, choices = family[0].path == "lanes", steering.get()
         in_study = self.request.is_in_study and not in_lanes
+        family = self._with_absent(family) if in_study else family
         is_forced = choices.path == "runs last" or choices.tile
         light = None if in_study or is_forced else self._light_tiles(family)
         tiles = light or _with_common_seeds(
@@ -75,6 +76,21 @@ class CpuPlanner(Planner):
                 for share in (calls[i::count] for i in range(count))
             ]
         )
+
+    def _with_absent(self, family: Members) -> Members:
+        """With the groups that these took turns with earlier, which get no runs.
+
+        So a study's race of a few entries needs no program of its own.
+        """
+        study, here = self.request.study, {each.group.graphs: each for each in family}
+        if study is None or len(here) < len(family):
+            return family
+        for groups in study:
+            is_same_problem = groups[0].problems is family[0].group.problems
+            if is_same_problem and here.keys() <= {group.graphs for group in groups}:
+                return [here.get(x.graphs) or self.on_path(x.emptied(), "vmap") for x in groups]
+        study.append([each.group for each in family])
+        return family
 
     @property
     def _most_seeds(self) -> int:

@@ -65,7 +65,12 @@ class Request(NamedTuple):
     seeds: int
     keeps_path: bool
     starts_at_random: bool = False  # whether that earlier race drew anything
-    is_in_study: bool = False  # whose races differ in their counts, and should share programs
+    # What the earlier races of a study planned together. Its races should share their programs.
+    study: list[list[Group]] | None = None
+
+    @property
+    def is_in_study(self) -> bool:
+        return self.study is not None
 
     @property
     def steps(self) -> int:

@@ -1,5 +1,6 @@
 """Adaptive search, on scripted scores whose optimum is known, and on real races."""
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -120,6 +121,24 @@ def test_on_a_network_all_batches_and_rungs_share_one_program(compiles, cpu):
     compiles.clear()
     tune(model, adam, steps=40, trials=40, seeds=9, widen=False)
     assert not compiles
+
+
+def test_widening_one_entry_takes_the_program_of_all_and_changes_no_score(compiles, cpu):
+    model, rates = jaxrace.problems.digits_mlp(hidden=34), log_grid(1e-3, 100, 6)
+    entries = {
+        "SGD": sweep(optax.sgd, learning_rate=rates),
+        "Adam": sweep(optax.adam, learning_rate=log_grid(1e-6, 1e-4, 6)),
+    }
+    tune(model, entries, steps=40, seeds=2, widen=False)
+    compiles.clear()
+    widened = tune(model, entries, steps=40, seeds=2)
+    assert not compiles
+    best = widened.best("Adam")
+    assert best["learning_rate"] > 1e-4
+    alone = jaxrace.run(model, optax.adam(**best), jax.random.key(0), steps=40)
+    is_best = widened.data["learning_rate"] == best["learning_rate"]
+    found = widened.data["val_loss"][is_best & (widened.data["entry"] == "Adam"), 0, -1]
+    np.testing.assert_allclose(found, model.evaluate(alone.params)["val_loss"], rtol=1e-3)
 
 
 def test_a_checkpoint_or_a_study_resumes_it(tmp_path):
