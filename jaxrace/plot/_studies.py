@@ -18,6 +18,7 @@ from jaxrace.plot._words import Typesettable, Words
 from jaxrace.stats import _sensitivity, _suite
 
 _MOST_SEEDS_SHOWN = 200
+_MOST_ROWS_WITH_SETTINGS = 8
 
 
 class TuningPlots(Typesettable):
@@ -42,6 +43,9 @@ class TuningPlots(Typesettable):
         notes = dict.fromkeys(schema.adaptive_entries(self._data), "adaptive: as it went")
         remarks = [notes.get(x.name, "untuned" * int(curves[x.name].count() == 1)) for x in drawn]
         title = f"{subject(self._data)}\nexpected score of the best trial so far"
+        if len(notes) == len(drawn) > 2:  # Said once, it leaves the legend short.
+            title = f"{subject(self._data)}\nbest trial so far, as each adaptive search went"
+            remarks = [""] * len(drawn)
         return canvas.finish(drawn, remarks, title=title, xlabel="trials", ylabel=self._metric)
 
     def trials(self, argument: str | None = None, *, ax: Axes | None = None) -> Axes:
@@ -108,11 +112,13 @@ class ComparisonPlots(TuningPlots):
         """Each entry's median and 95% interval, best on top, with every seed faintly behind.
 
         A cross at the edge is an entry that is off the scale, and a dot there has a perfect score.
-        Every second tier is shaded. See `Comparison.leaderboard` for what tiers mean.
+        Every second tier is shaded. See `Comparison.leaderboard` for what tiers mean. With
+        more than eight entries, the hyperparameters are left to that table.
         """
         board, scores = self._leaderboard(metric), self._scores(metric)
-        looks = {racer.name: racer for racer in self._racers()}
-        words, (font, pitch) = self._words, ("medium", 0.62) if len(board) <= 8 else ("small", 0.4)
+        is_short = len(board) <= _MOST_ROWS_WITH_SETTINGS
+        looks = {racer.name: racer for racer in self._racers(settings=is_short)}
+        words, pitch = self._words, 0.62 if is_short else 0.38
         axes = _canvas(ax, words, size=(5.6, 1.5 + pitch * len(board))).axes[0]
         estimates = board[[scores.name, "low", "high"]].to_numpy()
         # An entry that never learned would squeeze the others into a corner.
@@ -146,7 +152,7 @@ class ComparisonPlots(TuningPlots):
 
         beside = axes.secondary_yaxis("right")
         for side, texts in ((axes, labels), (beside, notes)):
-            side.set_yticks(range(len(board)), texts, fontsize=font, **words.style)
+            side.set_yticks(range(len(board)), texts, **words.style)
             side.tick_params(axis="y", length=0, pad=9)
         beside.spines["right"].set_visible(False)
         axes.set_ylim(len(board) - 0.5, -0.5)

@@ -65,3 +65,15 @@ def test_the_leaderboard_shows_tiers_and_can_be_typeset(race):
     assert [band.get_y() + 0.5 for band in ax.patches] == [0, 1, 3]
     label = ax.get_yticklabels()[2]
     assert (label.get_text(), label.get_parse_math()) == ("$b$", True)
+
+
+def test_the_rows_of_a_leagues_leaderboard_stay_apart(race):
+    others = {"a_long_first_argument": [0.123], "a_long_second_argument": [0.456]}
+    entry = sweep(valley(), learning_rate=[0.01], **others)
+    ax = jaxrace.compare(
+        PROBLEM, dict.fromkeys("abcdefghijklmno", entry), steps=5
+    ).plot.leaderboard()
+    ax.figure.draw_without_rendering()
+    for side in (ax, *ax.child_axes):
+        boxes = [label.get_window_extent() for label in side.get_yticklabels()]
+        assert [box.count_overlaps(boxes) for box in boxes] == [1] * 15
