@@ -45,7 +45,7 @@ class Source(Protocol):
         """Count and time one step, if that can still be done. This compiles."""
 
     def landscape(self, problem: int, frame: Frame) -> Landscape | None:
-        """The loss of a two-dimensional function problem, else None. This compiles."""
+        """The loss of a function of one or two coordinates, else None. This compiles."""
 
 
 class Result(Summarised):

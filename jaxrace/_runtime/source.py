@@ -71,17 +71,18 @@ class Source:
     def landscape(self, problem: int, frame: Frame) -> Landscape | None:
         problems = self._on(problem)[0].problems
         leaves = jax.tree.leaves(problems.forms.init)
-        is_plane = sum(x.size for x in leaves) == 2 and all(x.dtype.kind == "f" for x in leaves)
-        if problems.shared is None or not (problems.is_function and is_plane):
+        count = sum(x.size for x in leaves)
+        is_drawable = count in (1, 2) and all(x.dtype.kind == "f" for x in leaves)
+        if problems.shared is None or not (problems.is_function and is_drawable):
             return None
         member = int(np.argmax(problems.positions == self._in_race(0, problem)))
         with self._settings.applied():
             known = problems.problem(member)
-        minima = np.empty((0, 2)) if known.minimum is None else np.asarray(known.minimum)
-        bounds = None if known.bounds is None else np.broadcast_to(known.bounds, (2, 2)).T
+        minima = np.empty((0, count)) if known.minimum is None else np.asarray(known.minimum)
+        bounds = None if known.bounds is None else np.broadcast_to(known.bounds, (count, 2)).T
         low, high = frame(bounds, minima)
-        x, y = np.linspace(low, high, _RESOLUTION).T
-        points = np.stack(np.meshgrid(x, y), axis=-1).reshape(-1, 2)
+        x, y, *_ = *np.linspace(low, high, _RESOLUTION).T, np.zeros(1)
+        points = np.stack(np.meshgrid(x, y)[:count], axis=-1).reshape(-1, count)
         graph, constants = problems.shared.score
         inputs: Any = (
             constants,

@@ -81,8 +81,8 @@ class Gap(NamedTuple):
             if metric != "loss" or (least := minimum()) is None:
                 raise ValueError(
                     f"The least {metric} is not known here: that takes the loss of a function of "
-                    "two coordinates with a `minimum=`, in a result that was not loaded. Pass the "
-                    'value itself, such as gap=0, or gap="best".'
+                    "one or two coordinates with a `minimum=`, in a result that was not loaded. "
+                    'Pass the value itself, such as gap=0, or gap="best".'
                 )
             return cls(least, "the minimum")
         number = np.asarray(gap)

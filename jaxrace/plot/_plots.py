@@ -91,7 +91,7 @@ class Plots(Typesettable):
             metric: What to draw, a watched value included; by default the one that ranks.
             gap: Draws how far the metric is from a value: a number, "best" for the best that any
                 run of the race recorded at any step, or "minimum" for the loss at the problem's
-                known minimum. That needs a function with contours, in a result that was not loaded.
+                known minimum. That needs one or two coordinates, and a result that was not loaded.
             band: The two quantiles, or None for no band. One seed has none.
         """
         data = lookup.one_problem(self._data, problem)

@@ -85,6 +85,13 @@ def test_paths_on_one_coordinate_hop_along_its_graph():
         done.plot.surface()
 
 
+def test_a_real_graph_is_sampled_and_saved(tmp_path):
+    race(Problem.from_function(lambda x: x**4 - x, 2.0), sgd(0.05), steps=5).save(tmp_path / "a.nc")
+    x, loss = line(load(tmp_path / "a.nc").plot.paths(), "_graph").get_data()
+    assert x[0] < 0.4 < 2 < x[-1]
+    np.testing.assert_allclose(loss, x**4 - x, atol=1e-4)
+
+
 def test_without_a_graph_the_points_that_runs_met_stand_in():
     left, _ = on_a_line(None).plot.animate("wild").figure.axes
     x, loss = line(left, "_graph").get_data()
