@@ -200,7 +200,8 @@ def schedule_free_adamw(
 def prodigy(learning_rate: Number, b1: Number, weight_decay: Number, steps: Number) -> Optimizer:
     """Its warm-up starts above 0, where its first estimate would be 0 / 0.
 
-    `safeguard_warmup` avoids that too, but did worse on the language model.
+    `safeguard_warmup` avoids that too, but did worse on the language model in our runs. So did
+    the default starting estimate of 1e-6, from which a short run takes too long to climb.
     """
     rate = _schedule(learning_rate, steps, start=learning_rate / 30)
-    return optax.contrib.prodigy(rate, (b1, _B2), weight_decay=weight_decay)
+    return optax.contrib.prodigy(rate, (b1, _B2), estim_lr0=1e-3, weight_decay=weight_decay)
