@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrace._sweep import Distribution
+from jaxrace._sweep import Distribution, Piecewise
 
 LOW, HIGH = 0, -1  # the two ends of a range, as indices
 
@@ -131,7 +131,7 @@ def range_of(
             return None
         log = bool(knots[0] > 0)
         is_geometric = log and bool(np.median(knots) < 0.9 * knots.mean())
-    legal = _known(factory, name) if knots[0] >= 0 else None
+    legal = _known(factory, name, values) if knots[0] >= 0 else None
     whole = legal is None and isinstance(values, np.ndarray) and values.dtype.kind == "i"
     if limits is not None:
         if knots[0] < limits[0] or knots[-1] > limits[1]:
@@ -150,10 +150,12 @@ def is_rate(name: str) -> bool:
     return _RATE.fullmatch(name) is not None
 
 
-def _known(factory: Any, name: str) -> Legal | None:
+def _known(factory: Any, name: str, values: Any) -> Legal | None:
     if is_rate(name) or name == "weight_decay":
         return _POSITIVE
     while isinstance(factory, functools.partial):
         factory = factory.func
     package = (getattr(factory, "__module__", None) or "").partition(".")[0]
-    return _OF_KNOWN_OPTIMIZERS.get(name) if package in ("jaxrace", "optax") else None
+    # A range that is borrowed from a rival means what it does there.
+    is_known = package in ("jaxrace", "optax") or isinstance(values, Piecewise)
+    return _OF_KNOWN_OPTIMIZERS.get(name) if is_known else None

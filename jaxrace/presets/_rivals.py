@@ -24,7 +24,7 @@ _DECAYS = Piecewise.through(0, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3)
 # Steps on the raw gradient, or on a sum of its squares, take larger rates and so smaller decays.
 _SMALL_DECAYS = Piecewise.through(0, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3)
 _LARGE_DECAYS = Piecewise.through(0, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
-# The usual 0.999 would remember a whole short run. In our runs it did worse, and tuning no better.
+# The usual 0.999 would remember a whole short run. In our runs it did worse, and tuning won little.
 _B2 = 0.99
 
 
@@ -33,7 +33,8 @@ def rivals() -> dict[str, Sweep]:
 
     Each has three arguments to tune: its `learning_rate`, its momentum and its `weight_decay`. The
     rate follows `schedules.warmup_linear(learning_rate, steps / 10, steps)`, except that
-    schedule-free AdamW only warms up. `rivals()[name].factory(**study.best(name))` builds a winner.
+    schedule-free AdamW only warms up. `rivals()[name].factory(**study.best(name))` builds a winner,
+    and `sweep(mine, **rivals()["AdamW"].distributions)` gives your optimizer the same search.
 
     Example:
         >>> from jaxrace import presets
@@ -73,7 +74,7 @@ def _entry(
 
 
 def _schedule(peak: Number, steps: Number, start: Number = 0.0) -> optax.Schedule:
-    """The shape that optax recommends for Prodigy. For AdamW, cosine and WSD did no better."""
+    """The shape that optax recommends for Prodigy. In our runs cosine and WSD were no gain."""
     return schedules.warmup_linear(peak, steps / 10, steps, start=start)
 
 
