@@ -2,11 +2,13 @@
 
 import functools
 import zlib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from study.scripted import PROBLEM, valley
 
@@ -103,6 +105,14 @@ def test_a_piecewise_range_shares_its_trials_evenly_and_has_no_edge_at_zero(race
     assert much.best()["weight_decay"] == pytest.approx(30, rel=0.2)
 
 
+def test_a_newcomer_that_borrows_a_rivals_ranges_may_do_without_momentum(race):
+    def mine(learning_rate, b1, weight_decay):
+        return valley(floor=1 + 20 * b1 + weight_decay)(learning_rate)
+
+    tuning = jaxrace.tune(PROBLEM, sweep(mine, **RIVALS["AdamW"].distributions), steps=9)
+    assert (tuning.best()["b1"], tuning.warnings) == (0, [])
+
+
 def test_a_resumed_study_makes_no_probe_again(race, monkeypatch, tmp_path):
     def hashes(self, entries, metric):
         return "problem", dict.fromkeys(entries, "same")
@@ -118,6 +128,16 @@ def test_a_resumed_study_makes_no_probe_again(race, monkeypatch, tmp_path):
     grown = compare(PROBLEM, field, **options, resume=jaxrace.load(tmp_path / "study.nc"))
     assert [seed for name, _, seed, _ in race.runs if name == "old"] == list(range(16, 32))
     assert grown.warnings == first.warnings
+
+
+def test_the_published_winners_lie_well_inside_todays_ranges():
+    published = pd.read_csv(Path(__file__).parents[2] / "docs/league/winners.csv")
+    assert set(published["problem"]) == set(suite())
+    assert set(published["entry"]) == set(RIVALS)
+    for entry, winners in published.groupby("entry"):
+        rates, _, decays = RIVALS[entry].distributions.values()
+        assert winners["learning_rate"].between(3 * rates.lo, rates.hi / 3).all()
+        assert (winners["weight_decay"] < decays.hi / 3).all()
 
 
 def test_the_suite_has_budgets_and_the_same_data_everywhere():
