@@ -33,6 +33,7 @@ _DOUBT = 3  # A step may take so many times its price, which padding would multi
 _BRIEF_SECONDS = 0.002  # Ten times that, unoptimised, is still less than optimising takes.
 _BRIEF_STEPS = 10_000  # A tiny step slows far more than that, by its loop alone.
 _LIGHT_CALLS = 64
+_FEW_CALLS = 32  # So many cost under 10 ms, and a loop over tiles takes 150 ms to compile.
 _MOST_BLOCKS = 16  # in a job, so that its progress can be stored every few seconds
 _BUFFER_BYTES = 8 << 20  # for the draws, and for the records, of one call
 _JOB_BYTES = 64 << 20
@@ -56,7 +57,11 @@ class CpuPlanner(Planner):
         tiles = light or _with_common_seeds(
             self._lane_tiles(family) if in_lanes else list(cpu_layout.tiles(self, family))
         )
-        blocks = self._blocks(tiles, may_grow=not (light or family[0].is_alone), in_study=in_study)
+        is_few = not (in_lanes or in_study) and sum(self._calls(*x) for x in tiles) <= _FEW_CALLS
+        if light or is_few or family[0].is_alone:
+            blocks = [Shape(tile.rows, max(x.seeds for _, x in tiles)) for _, tile in tiles]
+        else:
+            blocks = self._blocks(tiles, in_study)
         time = self._timeline(family, tiles, blocks, coarse=bool(light))
 
         calls, most_held = [], 0
@@ -97,6 +102,9 @@ class CpuPlanner(Planner):
         """Each worker gets seeds of its own where there are enough, so none repeats a draw."""
         return pieces(self.request.seeds, self.machine.workers)
 
+    def _calls(self, members: Members, block: Shape) -> int:
+        return pieces(rows_of(members), block.rows) * pieces(self.request.seeds, block.seeds)
+
     def _output_bytes(self, family: Members) -> int:
         return self.record_bytes(family) * len(self.request.record)
 
@@ -108,7 +116,7 @@ class CpuPlanner(Planner):
         rows, seeds = 1 if rows_of(family) == 1 else 32, self.request.seeds
         tile = Shape(rows, 1 if seeds == 1 else 64 if rows == 1 else 8, rows_last=rows > 1)
         bundles = [family[i : i + _MOST_PARTS] for i in range(0, len(family), _MOST_PARTS)]
-        calls = [pieces(rows_of(x), tile.rows) * pieces(seeds, tile.seeds) for x in bundles]
+        calls = [self._calls(x, tile) for x in bundles]
         step = sum(
             n * step_seconds(x, tile, tile.runs) for n, x in zip(calls, bundles, strict=True)
         )
@@ -133,11 +141,9 @@ class CpuPlanner(Planner):
         across = _in_vectors(rows, runs)
         return Shape(across, even(seeds, runs // across), rows_last=True)
 
-    def _blocks(self, tiles: Tiles, may_grow: bool, in_study: bool) -> list[Shape]:
+    def _blocks(self, tiles: Tiles, in_study: bool) -> list[Shape]:
         """Each bundle's runs for one call: whole tiles, with the same seeds for all bundles."""
         seeds = max(tile.seeds for _, tile in tiles)
-        if not may_grow:
-            return [Shape(tile.rows, seeds) for _, tile in tiles]
 
         def is_short(members: Members, tile: Shape, runs: int) -> bool:
             needed = runs * (members[0].working_bytes + self._output_bytes(members))
@@ -209,9 +215,9 @@ class CpuPlanner(Planner):
             return "hasty"
         if members[0].path == "lanes":
             return "one core"
-        calls = pieces(rows_of(members), block.rows) * pieces(self.request.seeds, block.seeds)
         is_large = members[0].run_seconds > 5e-5
-        return "all cores" if is_large and calls < self.machine.workers else "one core"
+        leaves_cores_idle = self._calls(members, block) < self.machine.workers
+        return "all cores" if is_large and leaves_cores_idle else "one core"
 
     def _program(
         self, family: Members, members: Members, tile: Shape, block: Shape, is_light: bool
