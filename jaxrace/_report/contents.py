@@ -130,7 +130,7 @@ def _summary(summary: Summary) -> Content:
 def _leaderboard(board: pd.DataFrame) -> Element:
     cells = readable(board)
     # A phone shows only the first few columns.
-    columns = sorted(cells, key=lambda name: name not in ("tier", "beaten_by"))
+    columns = sorted(cells, key=lambda name: name != "tier")
     return page.table(cells[columns], "Leaderboard")
 
 

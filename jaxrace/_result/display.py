@@ -137,10 +137,8 @@ def readable(board: pd.DataFrame) -> pd.DataFrame:
             shown[name] = [f"{a:.2f} to {b:.2f}" * (a <= b) for a, b in ends]
         del shown[high]
     if is_study and "beaten_by" in board:
-        for name in ("tier", "beaten_by"):
-            shown[name] = ["-" if pd.isna(count) else str(count) for count in board[name]]
-        if not tiers_hide_wins(board):
-            del shown["beaten_by"]
+        shown["tier"] = tiers_of(board)
+        del shown["last_tier"], shown["beaten_by"]
         if board.index.get_level_values("entry").nunique() == 1:
             del shown["tier"]
     if not is_study:
@@ -151,11 +149,10 @@ def readable(board: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({titles.get(n, n): c for n, c in shown.items() if any(c)}, board.index)
 
 
-def tiers_hide_wins(board: pd.DataFrame) -> bool:
-    """Whether an entry beats another in its own tier, so that `beaten_by` says more than `tier`."""
-    tiers = board["tier"].astype(float)
-    within = tiers.groupby(level="problem") if board.index.nlevels > 1 else tiers
-    return bool((board["beaten_by"].astype(float) >= within.rank(method="min")).any())
+def tiers_of(board: pd.DataFrame) -> list[str]:
+    """Each entry's, as "2", "2-4", or "-" for none."""
+    spans = zip(board["tier"], board["last_tier"], strict=True)
+    return ["-" if pd.isna(span[0]) else "-".join(map(str, sorted({*span}))) for span in spans]
 
 
 def _count(value: float) -> str:

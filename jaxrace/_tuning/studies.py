@@ -200,9 +200,10 @@ class Comparison(Summarised):
     def leaderboard(self, metric: str | None = None) -> pd.DataFrame:
         """The entries, best first: the median over the fresh seeds, and its 95% interval.
 
-        Each entry beats every entry of a later `tier`, so two that `verdict` cannot tell apart
-        always share one. An entry on which no verdict can be given, as it never learned, say, has
-        none. `beaten_by` counts the verdicts that an entry loses.
+        An entry is in the tiers from `tier` to `last_tier`. Two that `verdict` cannot tell apart
+        always share one, and of two that share none, the first beats the second. An entry on which
+        no verdict can be given, as it never learned, say, has none. `beaten_by` counts the
+        verdicts that an entry loses.
 
         The order follows the verdicts and their paired differences, and so not always the medians.
         An entry that diverged on more than a quarter of the seeds comes after those that did not.
@@ -342,13 +343,13 @@ class Suite(Summarised, Mapping[str, Comparison]):
         return stacked({name: each.leaderboard(metric) for name, each in self.items()})
 
     def standing(self, metric: str | None = None) -> pd.DataFrame:
-        """The entries over all problems, best first: `mean_rank`, its 95% interval, and `tier`.
+        """The entries over all problems, best first: `mean_rank`, its 95% interval, and tiers.
 
         Entries are ranked on each fresh seed of each problem, so every problem weighs the same.
         The interval covers the seeds, and says nothing of other problems.
 
         Here one entry beats another if its mean rank is lower by more than chance, corrected for
-        all pairs, and it also wins more of their verdicts than it loses. `tier` and `beaten_by`
+        all pairs, and it also wins more of their verdicts than it loses. Tiers and `beaten_by`
         follow from that as in `Comparison.leaderboard`.
         """
         return tiers.of_suite(

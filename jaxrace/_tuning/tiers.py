@@ -1,8 +1,7 @@
 """The order and the tiers that follow from verdicts on every pair of entries.
 
-"Cannot tell" is not transitive: A may beat C while B can be told from neither. So a new tier begins
-only where every entry before it beats every entry from there on. A tier then claims nothing that
-the verdicts do not, though it may hold a winner and its loser.
+"Cannot tell" is not transitive: A may beat C while B can be told from neither. So tiers overlap, as
+the bars of a critical difference diagram do: A is in the first, C in the second, and B in both.
 """
 
 import itertools
@@ -13,7 +12,6 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from jaxrace._result.display import tiers_hide_wins
 from jaxrace._tuning.verdicts import Judge, confidence_among
 from jaxrace.stats._intervals import paired_difference
 from jaxrace.stats._suite import mean_rank, seed_ranks
@@ -103,23 +101,29 @@ def in_order(beats: np.ndarray, leads: np.ndarray, first_guess: list[int]) -> li
 
 
 def _columns(beats: np.ndarray, is_judged: np.ndarray, order: Sequence[int]) -> dict[str, Any]:
-    """`tier` and `beaten_by`. An entry that no verdict is given on would join all tiers in one."""
+    """`tier`, `last_tier` and `beaten_by`. An entry with no verdict would be in every tier."""
     judged = [position for position in order if is_judged[position]]
-    tiers, tier = pd.array([None] * len(beats), "Int64"), 0
-    for place, position in enumerate(judged):
-        tier += bool(beats[np.ix_(judged[:place], judged[place:])].all())
-        tiers[position] = tier
-    beaten_by = pd.array(beats.sum(axis=0), "Int64")
-    beaten_by[~is_judged] = None
-    return {"tier": tiers, "beaten_by": beaten_by}
+    # A tier runs from an entry to the last one that it does not beat, unless another holds it all.
+    reach = [np.flatnonzero(~row)[-1] for row in beats[np.ix_(judged, judged)]]
+    ends, starts = np.unique(np.maximum.accumulate(np.array(reach, int)), return_index=True)
+    places = np.arange(len(judged))
+    found = {
+        "tier": ends.searchsorted(places) + 1,
+        "last_tier": starts.searchsorted(places, "right"),
+        "beaten_by": beats.sum(axis=0)[judged],
+    }
+    return {
+        name: pd.Series(values, judged, "Int64").reindex(range(len(beats))).array
+        for name, values in found.items()
+    }
 
 
 def rules(board: pd.DataFrame) -> Iterator[str]:
     """Sentences that say what the tiers of a leaderboard or a standing mean."""
     if len(board) < 2:
         return
-    yield "Entries that cannot be told apart share a tier, and each beats all those of later tiers."
-    if tiers_hide_wins(board):
-        yield "Some also win within their tier: beaten_by counts each entry's defeats."
+    yield "Entries that cannot be told apart share a tier. Of two that share none, the first wins."
+    if (board["tier"] < board["last_tier"]).any():
+        yield "Tiers overlap where an entry can be told from neither of two that differ."
     if board["tier"].isna().any():
         yield "An entry has no tier where a warning rules out any verdict on it."

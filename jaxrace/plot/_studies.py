@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from jaxrace._result import lookup, ranking, schema
+from jaxrace._result.display import tiers_of
 from jaxrace._result.ranking import interquartile_mean
 from jaxrace._values import cell, counted
 from jaxrace.plot import _scales
@@ -112,8 +113,8 @@ class ComparisonPlots(TuningPlots):
         """Each entry's median and 95% interval, best on top, with every seed faintly behind.
 
         A cross at the edge is an entry that is off the scale, and a dot there has a perfect score.
-        Every second tier is shaded. See `Comparison.leaderboard` for what tiers mean. With
-        more than eight entries, the hyperparameters are left to that table.
+        If no tiers overlap, every second one is shaded; `Comparison.leaderboard` explains them.
+        With more than eight entries, the hyperparameters are left to that table.
         """
         board, scores = self._leaderboard(metric), self._scores(metric)
         is_short = len(board) <= _MOST_ROWS_WITH_SETTINGS
@@ -126,7 +127,8 @@ class ComparisonPlots(TuningPlots):
         _fit_scale(axes, "x", estimates[learned] if learned.any() else estimates)
         left, right = axes.get_xlim()
         labels, notes = [], []
-        tiers = board["tier"].fillna(0).to_numpy(int)
+        tiers, firsts = tiers_of(board), board["tier"].fillna(0).to_numpy(int)
+        is_banded = firsts.max() > 1 and board["tier"].equals(board["last_tier"])
         for row, (entry, (median, low, high)) in enumerate(
             zip(board.index, estimates, strict=True)
         ):
@@ -143,10 +145,10 @@ class ComparisonPlots(TuningPlots):
             axes.plot(np.clip(median, left, right), row, clip_on=False, zorder=4, **mark)
             labels.append(caption(racer, "", words))
             share, note = board.at[entry, "diverged"], board.at[entry, "note"]
-            tier = f", tier {tiers[row]}" if tiers[row] else ", no tier"
+            tier = f", tier {tiers[row]}" if firsts[row] else ", no tier"
             score = cell(median) + tier * (len(board) > 1)
             remark = ", ".join(filter(None, [note, f"{share:.0%} diverged" if share else ""]))
-            if tiers[row] % 2 and tiers.max() > 1:
+            if is_banded and firsts[row] % 2:
                 axes.axhspan(row - 0.5, row + 0.5, color="#808080", alpha=0.12, linewidth=0)
             notes.append("\n".join(filter(None, [score, remark])))
 

@@ -29,13 +29,14 @@ def check(study, metric=None):
     pairs = list(itertools.combinations(board.index, 2))
     winners = {pair: study.verdict(*pair, metric).winner for pair in pairs}
     assert all(winner != later for (_, later), winner in winners.items())
-    tiers = board["tier"].dropna()
-    ranked = list(tiers.index)
-    cuts = [
-        all(winners[pair] for pair in itertools.product(ranked[:place], ranked[place:]))
-        for place in range(len(ranked))
-    ]
-    assert tiers.tolist() == np.cumsum(cuts).tolist()
+    spans = board[["tier", "last_tier"]].dropna()
+    ranked = list(spans.index)
+    # The longest runs of entries whose first does not beat its last.
+    places = list(itertools.combinations_with_replacement(range(len(ranked)), 2))
+    runs = [set(ranked[i : j + 1]) for i, j in places if not winners.get((ranked[i], ranked[j]))]
+    tiers = [run for run in runs if not any(run < other for other in runs)]
+    for entry, (first, last) in spans.iterrows():
+        assert [i for i, x in enumerate(tiers, 1) if entry in x] == [*range(first, last + 1)]
     for entry in board.index:
         own = [winner for pair, winner in winners.items() if entry in pair and winner]
         if entry in ranked:
@@ -51,16 +52,17 @@ def test_clear_gaps_part_tiers_and_chance_does_not(race):
     assert check(study)["tier"].to_dict() == {"a": 1, "b": 1, "c": 2, "d": 3, "e": 3}
     assert " tier " in repr(study)
     assert "share a tier" in repr(study)
-    assert "beaten_by" not in repr(study)
+    assert "overlap" not in repr(study)
 
 
-def test_an_entry_that_cannot_be_told_from_either_side_joins_them(race):
+def test_an_entry_that_cannot_be_told_from_either_side_is_in_both_tiers(race):
     study = compare({"c": cycling([11]), "b": cycling([5, 16]), "a": cycling([10])})
     board = check(study)
     assert study.verdict("a", "c").winner == "a"
-    assert board["tier"].tolist() == [1, 1, 1]
+    assert board[["tier", "last_tier"]].values.tolist() == [[1, 1], [1, 2], [2, 2]]
     assert board["beaten_by"].to_dict() == {"a": 0, "b": 0, "c": 1}
-    assert "beaten_by counts" in " ".join(repr(study).split())
+    assert " 1-2 " in repr(study)
+    assert "| 1-2 " in " ".join(study.table().split())
 
 
 @pytest.mark.parametrize(("seeds", "winner"), [(5, None), (60, "steady")])
