@@ -123,7 +123,7 @@ def test_a_host_waits_for_a_slow_one_beyond_the_limit_of_a_gather(tmp_path):
         close, pauses = Block.close, [13 * rank]
         Block.close = lambda *a: (time.sleep(pauses.pop() if pauses else 0), close(*a))
         with steered(meeting_seconds=0.5):
-            print(sweep_race(**{OPTIONS}).data.sizes["seed"], "seeds")
+            print("%d seeds" % sweep_race(**{OPTIONS}).data.sizes["seed"])  # whole, as both print
     """
     printed = in_two_processes(code, tmp_path, XLA_FLAGS="--xla_cpu_collective_timeout_seconds=10")
     assert printed.count("19 seeds") == 2
