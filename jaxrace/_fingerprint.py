@@ -87,6 +87,7 @@ def _contents(value: Any) -> list[Any] | None:
             return [value.co_code, value.co_consts, value.co_names, arguments]
         case type():
             members = {k: v for k, v in vars(value).items() if callable(v) or _is_users_name(k)}
+            members.pop("__annotate_func__", None)  # Python 3.14's, which holds the whole class
             return [value.__name__, value.__bases__, members]
         case staticmethod() | classmethod():
             return [type(value), value.__func__]

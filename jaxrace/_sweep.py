@@ -112,7 +112,7 @@ def _check_length(name: str, values: Sized) -> None:
         )
 
 
-def _tidy(values: np.ndarray, size: np.ndarray, lo: float, hi: float) -> np.ndarray:
+def _tidy(values: np.ndarray, size: Any, lo: float, hi: float) -> np.ndarray:
     """Round to 14 digits of `size`, so that a label reads 0.3 and not 0.30000000000000004."""
     scale = 10.0 ** np.clip(13 - np.floor(np.log10(np.maximum(size, 1e-300))), 0, 300)
     # Only powers of ten up to 1e22 are exact.
