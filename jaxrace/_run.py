@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrace import _algorithm, _from_step, _random
+from jaxrace import _algorithm, _from_step, _random, _safe_sums
 from jaxrace._algorithm import NEVER, Algorithm, Inputs, Rules, RunState
 from jaxrace._arguments import whole_number
 from jaxrace._compiler.graph import from_jaxpr
@@ -110,8 +110,12 @@ def _scan(algorithm: Algorithm, rules: Rules, seed: jax.Array, inputs: Inputs) -
 
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), inputs)
     is_risky = hazards(from_jaxpr(turn.trace(first, one).jaxpr)[0])
-    last, curves = jax.lax.scan(holding if is_risky else turn, first, inputs)
-    last, final = _algorithm.observe(algorithm, rules, last, seed)
+
+    def whole(first: RunState, inputs: Inputs) -> tuple[Any, ...]:
+        last, curves = jax.lax.scan(holding if is_risky else turn, first, inputs)
+        return *_algorithm.observe(algorithm, rules, last, seed), curves
+
+    last, final, curves = _safe_sums.call(whole, first, inputs)
     diverged = last.status.diverged_if_last
     alive = np.arange(len(inputs.step) + 1) < diverged
     metrics = {

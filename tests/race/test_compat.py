@@ -61,6 +61,28 @@ def test_a_failure_of_the_loop_as_one_function_is_on_record(monkeypatch):
     assert np.isfinite(losses(result)).all()
 
 
+@on_cpu
+def test_a_sum_over_a_long_product_is_right_in_every_call():
+    """With XLA's default options, JAX 0.12.2 gets most of these wrong."""
+    random = np.random.default_rng(0)
+    x, a, b = (random.normal(size=size) / 2 for size in [(20_011, 16), (16, 16), (16, 50)])
+    expected = np.mean(np.tanh(x @ a) @ b + 1)
+
+    def mean(p, x=x):
+        return jnp.mean(jnp.tanh(x @ p[0]) @ p[1] + 1)
+
+    start, still = (jnp.array(a), jnp.array(b)), optax.sgd(1e-9)
+    problem = Problem.from_function(lambda p: jnp.sum(p[0] ** 2), start, metrics={"mean": mean})
+    on_data = Problem.from_data(mean, start, np.tile(x, (3, 1)), batch_size=len(x))
+    for _ in range(3):
+        found = [
+            race(problem, still, steps=2).data["mean"].values,
+            jaxrace.run(problem, still, jax.random.key(0), steps=20).metrics["mean"],
+            on_data.loss(start),
+        ]
+        np.testing.assert_allclose(np.concatenate(found, axis=None), expected, rtol=1e-4)
+
+
 def test_a_new_context_makes_jax_trace_again():
     traces = []
     jitted = jax.jit(lambda x: traces.append(1) or x)
