@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 PAGE, DATA = ROOT / "docs/league.md", ROOT / "docs/league"
 # Timing compiles each entry apart, so it takes just the largest model and a small one.
 TIMED = "language model", "digits MLP"
+ROUNDS = 5  # The fastest counts, since a shared machine can be slow for seconds on end.
 
 
 def run(out):
@@ -41,7 +42,8 @@ def costs(league):
             entry: jaxrace.sweep(rival.factory, **league[name].best(entry))
             for entry, rival in presets.rivals().items()
         }
-        found[name] = jaxrace.race(problems[name], winners, record=1).costs()
+        rounds = [jaxrace.race(problems[name], winners, record=1).costs() for _ in range(ROUNDS)]
+        found[name] = pd.concat(rounds).groupby("entry").min()
     return pd.concat(found, names=["problem"])
 
 
