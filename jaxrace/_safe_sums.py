@@ -24,8 +24,11 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
     # Data that it closes over becomes an argument, and is not compiled in.
     closed, likes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    whole = jax.jit(functools.partial(jax.core.eval_jaxpr, closed.jaxpr), compiler_options=OPTIONS)
-    results = whole(closed.consts, *jax.tree.leaves(arguments))
+    given = [closed.consts, *jax.tree.leaves(arguments)]
+    # Older releases refuse options under grad and vmap too.
+    is_refused = jax.__version_info__ < (0, 12) and any(map(is_traced, jax.tree.leaves(given)))
+    whole = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+    results = jax.jit(whole, compiler_options=None if is_refused else OPTIONS)(*given)
     return jax.tree.unflatten(jax.tree.structure(likes), results)
 
 

@@ -83,6 +83,17 @@ def test_a_sum_over_a_long_product_is_right_in_every_call():
         np.testing.assert_allclose(np.concatenate(found, axis=None), expected, rtol=1e-4)
 
 
+def test_those_options_keep_no_transformation_from_run():
+    bowl, key = problems.bowl(start=(1.0, 0.0)), jax.random.key(0)
+
+    def final_loss(rate):  # (1 - 2 rate) ** 4
+        return jaxrace.run(bowl, jaxrace.sgd(rate), key, steps=2).loss[-1]
+
+    assert jax.hessian(final_loss)(0.25) == 12
+    assert jax.vmap(jax.grad(final_loss))(jnp.array([0.25])) == -1
+    assert jax.jit(jax.vjp(final_loss, 0.25)[1])(1.0) == (-1,)
+
+
 def test_a_new_context_makes_jax_trace_again():
     traces = []
     jitted = jax.jit(lambda x: traces.append(1) or x)
