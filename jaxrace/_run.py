@@ -111,11 +111,11 @@ def _scan(algorithm: Algorithm, rules: Rules, seed: jax.Array, inputs: Inputs) -
     one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), inputs)
     is_risky = hazards(from_jaxpr(turn.trace(first, one).jaxpr)[0])
 
-    def whole(first: RunState, inputs: Inputs) -> tuple[Any, ...]:
+    def whole() -> tuple[Any, ...]:
         last, curves = jax.lax.scan(holding if is_risky else turn, first, inputs)
         return *_algorithm.observe(algorithm, rules, last, seed), curves
 
-    last, final, curves = _safe_sums.call(whole, first, inputs)
+    last, final, curves = _safe_sums.call(whole)
     diverged = last.status.diverged_if_last
     alive = np.arange(len(inputs.step) + 1) < diverged
     metrics = {

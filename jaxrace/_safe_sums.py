@@ -1,42 +1,45 @@
-"""Keeping XLA from fusing a matrix product with a sum over its result.
+"""Keeping XLA from fusing matrix products with each other and with a sum over their result.
 
-On a CPU, JAX 0.12.2 gives such a sum wrongly in some calls, once it has a few thousand rows.
+On a CPU, JAX 0.12.2 gives such a sum wrongly in some calls, once it has a few thousand rows. A
+race's programs forbid that by an option of the compiler. This serves code that users may `jit`.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-
-from jaxrace._arguments import is_traced
-
-# Only lone products go to XLA's kernel library. Its own loops are also faster on small sums.
-OPTIONS: dict[str, Any] = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-}
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
 
-def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Compile and call `function`. Inside another jit, only that one can set XLA's options."""
-    is_ours = not (is_traced(jax.lax.iota(int, 1)) or jax.config.jax_disable_jit)  # type: ignore[attr-defined]
-    if not (is_ours and all(is_accepted(*option) for option in OPTIONS.items())):
-        return function(*arguments)
-    # Data that it closes over becomes an argument, and is not compiled in.
-    closed, likes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    given = [closed.consts, *jax.tree.leaves(arguments)]
-    # Older releases refuse options under grad and vmap too.
-    is_refused = jax.__version_info__ < (0, 12) and any(map(is_traced, jax.tree.leaves(given)))
-    whole = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
-    results = jax.jit(whole, compiler_options=None if is_refused else OPTIONS)(*given)
+def call(function: Callable[[], Any]) -> Any:
+    """The result of `function`, with a barrier after each of its matrix products."""
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        return function()
+    closed, likes = jax.make_jaxpr(function, return_shape=True)()
+    results = jax.core.eval_jaxpr(_with_barriers(closed.jaxpr), closed.consts)
     return jax.tree.unflatten(jax.tree.structure(likes), results)
 
 
-@functools.cache
-def is_accepted(name: str, value: Any) -> bool:
-    """Whether this release of XLA has the option."""
-    try:
-        jax.jit(lambda x: x).lower(0).compile({name: value})
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
+def _with_barriers(value: Any) -> Any:
+    """For any parameter of an operation. Calls stay calls, so they keep their derivative rules."""
+    if type(value) is tuple:
+        new = tuple(map(_with_barriers, value))
+        return value if all(a is b for a, b in zip(new, value, strict=True)) else new
+    if isinstance(value, Jaxpr):
+        eqns = [new for eqn in value.eqns for new in _guarded(eqn)]
+        is_same = list(map(id, eqns)) == list(map(id, value.eqns))
+        return value if is_same else value.replace(eqns=eqns)
+    if isinstance(value, ClosedJaxpr) and (inner := _with_barriers(value.jaxpr)) is not value.jaxpr:
+        return value.replace(jaxpr=inner)
+    return value
+
+
+def _guarded(eqn: Any) -> list[Any]:
+    if eqn.primitive is jax.lax.dot_general_p:
+        # A new function each time, since JAX would otherwise give the same variables again.
+        trace = jax.make_jaxpr(lambda x: jax.lax.optimization_barrier(x))
+        (barrier,) = trace(eqn.outvars[0].aval).eqns
+        return [eqn.replace(outvars=barrier.invars), barrier.replace(outvars=eqn.outvars)]
+    old = tuple(eqn.params.values())
+    new = _with_barriers(old)
+    return [eqn if new is old else eqn.replace(params=dict(zip(eqn.params, new, strict=True)))]

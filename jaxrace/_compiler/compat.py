@@ -13,17 +13,18 @@ import jax
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxrace import _safe_sums
-
 # How a CPU program is compiled: unoptimised, if it will hardly run; for one core, if the others
 # have jobs of their own; or with large operations shared among all cores. The last is for one core
 # too, with every barrier kept.
 Style = Literal["hasty", "one core", "all cores", "runs last"]
 
+# Only lone products go to XLA's kernel library, for the reason in `_safe_sums`. XLA's own loops are
+# also faster on small sums.
+SAFE_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 _TUNED = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_backend_optimization_level": 1,  # compiles sooner than 3, and runs as fast
-    **_safe_sums.OPTIONS,
+    **SAFE_SUMS,
 }
 _NO_THREADS = {"xla_cpu_multi_thread_eigen": False}
 _SHARING, _JOINING = "cpu-parallel-task-assigner", "small-while-loop-hoisting"
@@ -36,7 +37,7 @@ def _on_one_core(*without: str) -> dict[str, Any]:
 
 
 OPTIONS: dict[str, dict[str, Any]] = {  # by style, or by accelerator
-    "hasty": {"xla_backend_optimization_level": 0, **_safe_sums.OPTIONS, **_NO_THREADS},
+    "hasty": {"xla_backend_optimization_level": 0, **SAFE_SUMS, **_NO_THREADS},
     "all cores": _TUNED,
     "one core": _on_one_core(),
     "runs last": _on_one_core(*_AGAINST_BARRIERS),
@@ -88,11 +89,19 @@ def compile_as(lowered: jax.stages.Lowered, style: str) -> jax.stages.Compiled:
     try:
         return lowered.compile(options)
     except jax.errors.JaxRuntimeError:
-        rejected = {name for name, x in options.items() if not _safe_sums.is_accepted(name, x)}
+        rejected = {name for name, x in options.items() if not _is_accepted(name, x)}
         if not rejected:
             raise
     _rejected.update(rejected)
     return compile_as(lowered, style)
+
+
+def _is_accepted(name: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda x: x).lower(0).compile({name: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def rejected_options(style: str) -> list[str]:

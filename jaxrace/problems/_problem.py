@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, ParamSpec
 import jax
 import jax.numpy as jnp
 
+from jaxrace import _safe_sums
 from jaxrace._arguments import name_of, whole_number
 from jaxrace.problems import _data, _noise, _parameters, _points, _scores
 from jaxrace.problems._calls import (
@@ -382,7 +383,8 @@ class Problem:
         for name, given in (("key", key), ("step", step)):
             if given is None and self._is_scored_with(name):
                 raise TypeError(f"The scores of {self.name} depend on a {name}. Pass {name}=.")
-        scored = _scores.directed(self, params, state, key, step)
+        score = functools.partial(_scores.directed, self, params, state, key, step)
+        scored = _safe_sums.call(score) if self._is_on_data else score()
         return {name: value for (name, _), value in scored.items()}
 
     def batch_loss(

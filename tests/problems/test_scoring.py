@@ -14,7 +14,7 @@ from sklearn import metrics
 
 import jaxrace
 from jaxrace import Problem, problems, sweep
-from jaxrace._safe_sums import OPTIONS
+from jaxrace._compiler.compat import SAFE_SUMS
 
 # The number of rows is a prime, so the last chunk is never full.
 ROWS, TIME, WIDTH, WORDS = 1009, 6, 16, 50
@@ -44,7 +44,7 @@ def score(loss, params=WEIGHTS, data=TEXT):
     """Checks the score against one plain call, and gives its memory."""
     problem = Problem.from_data(loss, params, data, batch_size=8)
     value, memory = compiled(Problem.loss, problem, problem.start)
-    expected = float(jax.jit(loss, compiler_options=OPTIONS)(problem.start, problem.data))
+    expected = float(jax.jit(loss, compiler_options=SAFE_SUMS)(problem.start, problem.data))
     assert value == pytest.approx(expected, rel=2e-5, abs=1e-6)
     return memory
 

@@ -74,17 +74,27 @@ def test_a_sum_over_a_long_product_is_right_in_every_call():
     start, still = (jnp.array(a), jnp.array(b)), optax.sgd(1e-9)
     problem = Problem.from_function(lambda p: jnp.sum(p[0] ** 2), start, metrics={"mean": mean})
     on_data = Problem.from_data(mean, start, np.tile(x, (3, 1)), batch_size=len(x))
+    curve = jax.jit(lambda key: jaxrace.run(problem, still, key, steps=20).metrics["mean"])
+    keys, loss = jax.random.split(jax.random.key(0), 2), jax.jit(on_data.loss)
     for _ in range(3):
         found = [
             race(problem, still, steps=2).data["mean"].values,
-            jaxrace.run(problem, still, jax.random.key(0), steps=20).metrics["mean"],
+            curve.__wrapped__(keys[0]),
+            curve(keys[0]),
+            jax.vmap(curve)(keys),
             on_data.loss(start),
+            *(loss(start) for _ in range(5)),
         ]
         np.testing.assert_allclose(np.concatenate(found, axis=None), expected, rtol=1e-4)
 
 
-def test_those_options_keep_no_transformation_from_run():
-    bowl, key = problems.bowl(start=(1.0, 0.0)), jax.random.key(0)
+def test_barriers_keep_no_transformation_from_run_and_no_rule_from_a_loss():
+    @jax.custom_jvp
+    def square(p):
+        return p @ p
+
+    square.defjvps(lambda tangent, _, p: 2 * p @ tangent)
+    bowl, key = Problem.from_function(square, (1.0, 0.0)), jax.random.key(0)
 
     def final_loss(rate):  # (1 - 2 rate) ** 4
         return jaxrace.run(bowl, jaxrace.sgd(rate), key, steps=2).loss[-1]
@@ -92,6 +102,9 @@ def test_those_options_keep_no_transformation_from_run():
     assert jax.hessian(final_loss)(0.25) == 12
     assert jax.vmap(jax.grad(final_loss))(jnp.array([0.25])) == -1
     assert jax.jit(jax.vjp(final_loss, 0.25)[1])(1.0) == (-1,)
+    square.defjvps(lambda tangent, _, p: 7 * p @ tangent)
+    on_data = Problem.from_data(lambda p, _: square(p), jnp.ones(2), np.ones(4), batch_size=2)
+    np.testing.assert_array_equal(jax.grad(on_data.loss)(jnp.ones(2)), 7)
 
 
 def test_a_new_context_makes_jax_trace_again():

@@ -13,7 +13,6 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import subjaxprs
 
-from jaxrace import _safe_sums
 from jaxrace.problems._chunks import graph, loop, plan
 from jaxrace.problems._data import length
 
@@ -56,8 +55,7 @@ def _call(
         flat = graph.flatten(closed)
         stages = plan.stages(flat, flat.inputs[-len(leaves) :])
         is_split = any(plan.largest(stage.steps) > _SMALL_BYTES for stage in stages)
-    in_chunks = functools.partial(_safe_sums.call, chunked)
-    call = _with_derivative_of(whole, in_chunks) if is_split else whole
+    call = _with_derivative_of(whole, chunked) if is_split else whole
     return jax.tree.unflatten(jax.tree.structure(likes), call(*arguments)), is_split
 
 
