@@ -141,9 +141,10 @@ def _side_by_side(studies: Mapping[str, "Comparison"], entries: pd.Index) -> Con
         return [tag("strong", score.text) if score.is_bold else score.text, "†" * score.is_marked]
 
     boards = {name: study.leaderboard() for name, study in studies.items()}
-    table = page.table(paper.by_problem(boards, entries).map(shown), "Scores")
+    medians = paper.by_problem(boards, entries)
     ways = dict.fromkeys(study._way(None) for study in studies.values())
-    return _section("h2", "Scores", [table, page.notes([" ".join([paper.BY_PROBLEM, *ways])])])
+    said = page.notes([" ".join([paper.key_to(medians), *ways])])
+    return _section("h2", "Scores", [page.table(medians.map(shown), "Scores"), said])
 
 
 def _verdicts(study: "Comparison", most: int) -> list[Content]:

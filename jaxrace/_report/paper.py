@@ -11,10 +11,6 @@ from jaxrace._report.markup import Number
 from jaxrace._result.display import readable
 from jaxrace._result.schema import TO_TARGET
 
-BY_PROBLEM = (
-    "Under each problem is the median over its fresh seeds, rounded to its interval. Nothing beats "
-    "an entry in bold there, and a warning rules out any verdict on one with a dagger."
-)
 _MOST_DIGITS = 7  # those of a float32
 
 
@@ -42,7 +38,7 @@ def of_standing(board: pd.DataFrame) -> pd.DataFrame:
 
 
 def by_problem(boards: Mapping[str, pd.DataFrame], entries: pd.Index) -> pd.DataFrame:
-    """A column of medians for each problem's leaderboard. See `BY_PROBLEM`."""
+    """A column of medians for each problem's leaderboard. See `key_to`."""
     is_mixed, columns = len({board.columns[0] for board in boards.values()}) > 1, {}
     for name, board in boards.items():
         scores, defeats = _estimates(board), board["beaten_by"].astype(float)
@@ -54,6 +50,15 @@ def by_problem(boards: Mapping[str, pd.DataFrame], entries: pd.Index) -> pd.Data
         ]
         columns[name + f" ({board.columns[0]})" * is_mixed] = pd.Series(marked, board.index)
     return pd.DataFrame(columns).loc[entries]
+
+
+def key_to(medians: pd.DataFrame) -> str:
+    """How to read what `by_problem` gives."""
+    has_dagger = any(isinstance(x, Number) and x.is_marked for x in medians.to_numpy().flat)
+    return (
+        "Under each problem is the median over its fresh seeds, rounded to its interval. Nothing "
+        "beats an entry in bold there."
+    ) + " A warning rules out any verdict on an entry with a dagger." * has_dagger
 
 
 def _cells(board: pd.DataFrame) -> pd.DataFrame:

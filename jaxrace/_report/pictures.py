@@ -26,6 +26,7 @@ from matplotlib.patches import Patch
 from PIL import Image, ImageSequence
 
 from jaxrace._report.page import tag
+from jaxrace.plot._legends import Unplaced
 
 # In inches. Across a phone's 360 pixels, 10-point text is then 10 pixels high.
 _WIDTH, _HEIGHT = 5.0, 3.9
@@ -100,7 +101,7 @@ def _plain_style() -> Iterator[None]:
 
 def _canvas(width: float, height: float, dpi: int) -> FigureCanvasAgg:
     # pyplot is not told of the figure, or a notebook would show it.
-    return FigureCanvasAgg(Figure((width, height), dpi, layout="constrained"))
+    return FigureCanvasAgg(Unplaced((width, height), dpi, layout="constrained"))
 
 
 def _changes(gif: Image.Image) -> Iterator[Image.Image]:

@@ -362,7 +362,7 @@ class Suite(Summarised, Mapping[str, Comparison]):
         standing = self.standing(metric)
         boards = {name: each.leaderboard(metric) for name, each in self.items()}
         parts = [paper.of_standing(standing), paper.by_problem(boards, standing.index)]
-        said = [tiers.MEAN_RANK, *tiers.rules(standing), paper.BY_PROBLEM]
+        said = [tiers.MEAN_RANK, *tiers.rules(standing), paper.key_to(parts[1])]
         said += [*dict.fromkeys(each._way(metric) for each in self.values()), *self._remarks()]
         return markup.table(pd.concat(parts, axis=1), said, format)
 

@@ -140,7 +140,7 @@ class _Palette:
             words = self._scores.words
             bar.set_label(words(self._scores.label), **words.style)
             if isinstance(bar.norm, LogNorm):
-                _scales.label_short_log_axis(bar.ax.yaxis, *bar.ax.get_ylim())
+                _scales.mark_log_axis(bar.ax.yaxis, *bar.ax.get_ylim())
 
     def _kind(self, positions: np.ndarray) -> np.ndarray:
         cost, diverged = self._scores.cost[positions], self._scores.diverged[positions]

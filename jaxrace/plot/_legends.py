@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine, TightLayoutEngine
 from matplotlib.legend import Legend
 from matplotlib.transforms import offset_copy
@@ -27,6 +28,11 @@ _BARE: dict[str, Any] = {
     "borderaxespad": 0,
 }
 _COLUMN_GAP = 1.2  # in font sizes
+_FEW = 8  # keys, which leave room for larger type or more words
+
+
+class Unplaced(Figure):
+    """A figure whose owner takes its legends away, to show them elsewhere."""
 
 
 class Contents(NamedTuple):
@@ -58,7 +64,7 @@ class Contents(NamedTuple):
 
     @property
     def fontsize(self) -> str:
-        return "medium" if len(self.handles) <= 8 else "small"
+        return "medium" if len(self.handles) <= _FEW else "small"
 
 
 def outside(ax: Axes, contents: Contents) -> None:
@@ -89,6 +95,10 @@ def within(ax: Axes, contents: Contents) -> None:
     One that would hide too much goes below them, if the figure's layout will make room there.
     """
     (width, height), fullest, barest = ax.bbox.size, contents.wordings[0], contents.wordings[-1]
+    figure: Any = ax.get_figure(root=True)
+    if isinstance(figure, Unplaced):
+        contents.write(ax, fullest if len(contents.handles) <= _FEW else barest)
+        return
     smallest = {"fontsize": "x-small", "markerscale": 0.7}
     small = {"fontsize": "small", "markerscale": 0.8}
     for labels, style, share in zip((fullest, barest), (small, smallest), _INSIDE, strict=True):
@@ -96,7 +106,6 @@ def within(ax: Axes, contents: Contents) -> None:
         box = legend.get_window_extent()
         if box.width * box.height <= share * width * height:
             return
-    figure: Any = ax.get_figure(root=True)
     layout = figure.get_layout_engine()
     if isinstance(layout, ConstrainedLayoutEngine | TightLayoutEngine):
         legend.remove()

@@ -48,7 +48,7 @@ class Axis(NamedTuple):
             ends = axis.get_transform().inverted().transform(even + room * (even - even[::-1]))
         getattr(ax, f"set_{which}lim")(*ends)
         if self.scale == "log":
-            label_short_log_axis(axis, self.bottom, self.top)
+            mark_log_axis(axis, self.bottom, self.top)
         elif self.scale == "linear":
             ax.ticklabel_format(axis=which, useOffset=False)
         light_frame(ax)
@@ -139,9 +139,10 @@ def fit(costs: np.ndarray, worst: float, sign: int) -> Axis:
     return Axis("linear", {}, bottom, top, sign)
 
 
-def label_short_log_axis(axis: Any, low: float, high: float) -> None:
-    """Powers of ten alone would leave an axis of a decade or two almost bare."""
-    if high < 300 * low:
+def mark_log_axis(axis: Any, low: float, high: float) -> None:
+    if high > 1e4 * low:  # Minor ticks would be a smear, and take most of the time to draw.
+        axis.set_minor_locator(NullLocator())
+    elif high < 300 * low:  # Powers of ten alone would leave it almost bare.
         axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axis.set_minor_formatter(NullFormatter())
@@ -205,7 +206,7 @@ class Ruler:
             axis.set_ticks(self.distinct, ticks)
             axis.set_minor_locator(NullLocator())
         elif self._scale == "log":
-            label_short_log_axis(axis, self.distinct[0], self.distinct[-1])
+            mark_log_axis(axis, self.distinct[0], self.distinct[-1])
         elif self._scale == "logit":
             tails = 0.1 ** np.arange(1, 8)
             axis.set_major_locator(FixedLocator([*tails, 0.3, 0.5, 0.7, *(1 - tails)]))
