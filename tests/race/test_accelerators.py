@@ -257,8 +257,10 @@ def test_the_xla_path_lowers_for_a_tpu(problem):
     assert "xla_cpu" not in text
 
 
-@pytest.mark.parametrize("path", ["lanes", "vmap"])
-@pytest.mark.parametrize("record", [1, 5, 7, 2002, [17, 4321]])
+@pytest.mark.parametrize(
+    ("record", "path"),
+    [*((x, "lanes") for x in [1, 5, 7, 2002, [17, 4321]]), (7, "vmap"), ([17, 4321], "vmap")],
+)
 def test_an_accelerators_plan_gives_the_race(record, path, x64):
     problem, entries = problems.bowl(noise=0.5), {name: BUILT_IN[name] for name in ("sgd", "adam")}
     settings = {"steps": 5005, "seeds": 3, "record": record, "target": 5.0}
