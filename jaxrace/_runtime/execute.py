@@ -24,7 +24,7 @@ from jaxrace._runtime.saved import Earlier
 
 _POLL_SECONDS = 0.1
 _LONGEST_CALL_SECONDS = 0.5  # beyond this, progress, checkpoints and Ctrl-C would lag
-_GROWTH = 16  # from one slice of time to the next, at most
+_GROWTH = 16  # from one slice of time to the next, where a loop or callback may grow dearer
 _MOST_FAILURES = 64  # so many mean a mistake in the code, and not a few wild settings
 
 Task = Callable[[], Any]
@@ -45,15 +45,16 @@ class Failure(NamedTuple):
 class _Pace:
     """How many steps to take in one call, where their cost was only a guess."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, is_steady: bool) -> None:
         self._most, self._steps = most, 1
+        self._growth = most if is_steady else _GROWTH
 
     def __call__(self) -> int:
         return self._steps
 
     def learn(self, steps: int, seconds: float) -> None:
         affordable = steps * _LONGEST_CALL_SECONDS / max(seconds, 1e-9)
-        self._steps = int(np.clip(min(affordable, self._steps * _GROWTH), 1, self._most))
+        self._steps = int(np.clip(min(affordable, self._steps * self._growth), 1, self._most))
 
 
 class _Helper:
@@ -343,7 +344,8 @@ class Execution:
         bundle = job.blocks[0][0]
         if bundle.program.in_lanes or job.timeline.stride:
             return None
-        return self._paces.setdefault(bundle, _Pace(job.timeline.length))
+        is_steady = not any(group.hazards for group in bundle.groups)
+        return self._paces.setdefault(bundle, _Pace(job.timeline.length, is_steady))
 
     def _keys(self, job: Job) -> np.ndarray:
         wanted = job.first_seed + np.arange(job.blocks[0][0].program.block.seeds)
