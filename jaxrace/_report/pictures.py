@@ -47,6 +47,8 @@ def still(picture: Picture) -> list[Element]:
     """A figure, or nothing if the picture does not apply."""
     with _plain_style():
         canvas = _canvas(_WIDTH, picture.height, _DPI)
+        if not picture.is_map:  # With no colour bar this will do, and measures all text just once.
+            canvas.figure.set_layout_engine("tight", pad=0.3)
         ax = canvas.figure.add_subplot()
         try:
             picture.draw(ax=ax)
