@@ -22,6 +22,7 @@ from jaxrace._runtime.plan import (
 from jaxrace._runtime.timeline import even
 
 CALLS_NOTHING = Hazard.NONE, Hazard.LOOP
+MOST_PARTS = 8  # groups side by side in one program
 
 _COMPILE_SECONDS = 0.5  # what a second program costs: for a small model, and for each update
 _MOST_TURNS = 16  # groups in one program; more would keep the other cores from compiling
@@ -29,6 +30,7 @@ _MOST_RUNS = 1024  # in a tile
 _MOST_VECTORS = 2  # of runs, as the last axis; with more, a product's terms overflow the registers
 _MOST_AWKWARD = 0.2  # of a step's work, for which the runs would have to be moved and moved back
 _FEW_PRODUCTS = 0.1  # of a step's work
+_SHARING_ROWS = 8  # the fastest on 10,000-D Rosenbrock
 _SHARED_CACHE_BYTES = 8 << 20  # a core's part of the last cache, on CPUs that have a large one
 
 
@@ -57,11 +59,33 @@ def tiles(planner: Planner, family: Members) -> Iterator[tuple[Members, Shape]]:
         shares = each.group.problems.shared and not each.is_alone
         alike.setdefault(turns.likeness(each.group) if shares else each.group, []).append(each)
     for own in alike.values():
+        if tile := _side_by_side(planner, own):
+            yield [Option("vmap", tile).given_to(each) for each in own], tile
+            continue
         size = even(len(own), _MOST_TURNS)
         for members in filter(rows_of, (own[i : i + size] for i in range(0, len(own), size))):
             option, groups = _fastest(planner, members), turns.in_turns([x.group for x in members])
             for each, group in zip(members, groups, strict=True):
                 yield [option.given_to(each)._replace(group=group)], option.tile
+
+
+def _side_by_side(planner: Planner, members: Members) -> Shape | None:
+    """A tile for all entries at once, if the loss is so cheap that turns' copies would show."""
+    first, choices = members[0], steering.get()
+    is_free = not (planner.request.is_in_study or choices.tile or choices.path)
+    is_even = 1 < len(members) <= MOST_PARTS and len({x.group.rows for x in members}) == 1
+    if not (is_free and is_even) or first.group.problems.examples_a_step or first.group.hazards:
+        return None
+    if _has_products(members) or any(each.step.awkward for each in members):
+        return None
+    option = _fastest(planner, members)
+    cached = max(1, sum(each.cached_bytes for each in members))
+    fitting = min(planner.most_runs(members), _SHARED_CACHE_BYTES // cached)
+    if option.layout != "vmap" or option.tile.runs > fitting:
+        return None
+    # A few rows share each step's noise and calls, which outweighs the nearer cache.
+    rows = even(first.group.rows, min(_SHARING_ROWS, fitting))
+    return Shape(rows, 1) if rows > option.tile.runs else option.tile
 
 
 def _fastest(planner: Planner, members: Members) -> Option:

@@ -13,6 +13,7 @@ from jaxrace._compiler.runs_last_rules import VECTOR
 from jaxrace._forms import size_in_bytes
 from jaxrace._runtime import cpu_layout, cpu_speed
 from jaxrace._runtime.cost import Cost
+from jaxrace._runtime.cpu_layout import MOST_PARTS
 from jaxrace._runtime.plan import (
     Job,
     Members,
@@ -25,7 +26,6 @@ from jaxrace._runtime.plan import (
 )
 from jaxrace._runtime.timeline import Timeline, cut, even
 
-_MOST_PARTS = 8
 _SHORTEST_CALL_SECONDS = 0.01  # long enough to hide Python's share of a call
 _SHARE_FOR_DRAWS = 0.02
 _STUDY_ROWS = 4  # in a block: half of an adaptive search's batch
@@ -115,19 +115,19 @@ class CpuPlanner(Planner):
             return None
         rows, seeds = 1 if rows_of(family) == 1 else 32, self.request.seeds
         tile = Shape(rows, 1 if seeds == 1 else 64 if rows == 1 else 8, rows_last=rows > 1)
-        bundles = [family[i : i + _MOST_PARTS] for i in range(0, len(family), _MOST_PARTS)]
+        bundles = [family[i : i + MOST_PARTS] for i in range(0, len(family), MOST_PARTS)]
         calls = [self._calls(x, tile) for x in bundles]
         step = sum(
             n * step_seconds(x, tile, tile.runs) for n, x in zip(calls, bundles, strict=True)
         )
-        fits = tile.runs * _MOST_PARTS * max(each.working_bytes for each in family) <= self.memory
+        fits = tile.runs * MOST_PARTS * max(each.working_bytes for each in family) <= self.memory
         is_short = _DOUBT * step * self.request.steps <= steering.get().light_seconds
         is_light = fits and is_short and sum(calls) <= _LIGHT_CALLS
         return [(x, tile) for x in bundles] if is_light else None
 
     def _lane_tiles(self, family: Members) -> Tiles:
         # A few runs wait on their own last step, and meanwhile another part's can go on.
-        size = _MOST_PARTS if rows_of(family) * self._most_seeds <= VECTOR else 1
+        size = MOST_PARTS if rows_of(family) * self._most_seeds <= VECTOR else 1
         bundles = (family[i : i + size] for i in range(0, len(family), size))
         return [(members, self._lane_tile(members)) for members in bundles]
 

@@ -162,6 +162,23 @@ def test_entries_that_take_turns_in_one_program_each_run_as_alone(path, tile):
         np.testing.assert_allclose(trunk.data["val_loss"][config, 2, -1], expected, rtol=1e-4)
 
 
+def test_entries_on_a_large_formula_go_side_by_side_and_each_run_as_alone():
+    start, rates = np.float32(np.cos(np.arange(5000))), log_grid(0.001, 0.1, 11)
+
+    def f(p):
+        return jnp.sum((p[1:] - p[:-1] ** 2) ** 2)
+
+    factories = {"Adam": optax.adam, "SGD": optax.sgd}
+    entries = {name: sweep(x, learning_rate=rates) for name, x in factories.items()}
+    problem = Problem.from_function(f, start)
+    with tiled():
+        assert jaxrace.plan(problem, entries, steps=6).loops == 2  # tiles of 6 rates
+        result = race(problem, entries, steps=6, keep="final")
+    for config, factory in zip((10, 21), factories.values(), strict=True):
+        alone = jaxrace.run(problem, factory(0.1), jax.random.key(0), steps=6)
+        np.testing.assert_allclose(result.final_params(config=config), alone.params, atol=1e-3)
+
+
 @pytest.mark.parametrize(("path", "tile"), [("runs last", Shape(2, 1)), ("vmap", Shape(2, 1))])
 def test_a_table_of_short_rows_is_held_flat_and_keeps_its_order(path, tile):
     start, rows = np.float32(np.arange(60 * 5).reshape(60, 5) / 300), np.array([3, 59, 3, 17])
