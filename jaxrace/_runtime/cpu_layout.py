@@ -53,7 +53,7 @@ _IN_A_STUDY = {Option("vmap", Shape(4, 1)): 1.0, Option("runs last", Shape(8, 2)
 
 
 def tiles(planner: Planner, family: Members) -> Iterator[tuple[Members, Shape]]:
-    """Each group has blocks of its own. Those of one model take turns in one program."""
+    """Groups of one model take turns in one program, and those of a cheap formula share blocks."""
     alike: dict[Hashable, list[Estimate]] = {}
     for each in family:
         shares = each.group.problems.shared and not each.is_alone
